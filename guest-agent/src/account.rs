@@ -28,7 +28,7 @@ impl Account {
         let user = if matches!(user, "" | "root") { "0" } else { user };
         let unknown = |what: &str, name: &str, file: &str| {
             Failure::new(
-                Kind::Invalid,
+                Kind::UnknownUser,
                 format!("no {what} {name:?} in the sandbox's {file}; add it, or give a number"),
             )
         };

@@ -42,6 +42,8 @@ pub enum ErrorKind {
     CommandNotFound,
     /// The program is there, but can't be run.
     NotExecutable,
+    /// The sandbox has no such user or group.
+    UnknownUser,
     /// Anything else.
     Other,
 }
@@ -128,6 +130,7 @@ pub(crate) fn from_failure(failure: Failure) -> Error {
         failure::Kind::NoSpace | failure::Kind::LimitReached => ErrorKind::Exhausted,
         failure::Kind::CommandNotFound => ErrorKind::CommandNotFound,
         failure::Kind::NotExecutable => ErrorKind::NotExecutable,
+        failure::Kind::UnknownUser => ErrorKind::UnknownUser,
         failure::Kind::Unsupported => ErrorKind::Refused,
         failure::Kind::Other => ErrorKind::Other,
     };

@@ -62,7 +62,7 @@ impl Failure {
             ErrorKind::Other => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
             ErrorKind::PermissionDenied => Self::invalid(error),
             // In E2B the user is a login, so one that the guest lacks fails to authenticate.
-            ErrorKind::Invalid if error.to_string().starts_with("no user ") => Self::unauthorized(error),
+            ErrorKind::UnknownUser => Self::unauthorized(error),
             ErrorKind::Refused | ErrorKind::Unavailable => Self::new(StatusCode::BAD_GATEWAY, error),
             _ => error.into(),
         }
@@ -72,9 +72,10 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error.kind() {
-            ErrorKind::Invalid | ErrorKind::CommandNotFound | ErrorKind::NotExecutable => {
-                StatusCode::BAD_REQUEST
-            }
+            ErrorKind::Invalid
+            | ErrorKind::CommandNotFound
+            | ErrorKind::NotExecutable
+            | ErrorKind::UnknownUser => StatusCode::BAD_REQUEST,
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::AlreadyExists | ErrorKind::Refused => StatusCode::CONFLICT,
             ErrorKind::Exhausted if error.retry_after().is_some() => StatusCode::TOO_MANY_REQUESTS,
