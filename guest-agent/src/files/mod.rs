@@ -1,5 +1,6 @@
 //! Files, with a given user's permissions. All of it runs off the agent's main thread.
 
+mod bulk;
 pub mod changes;
 mod details;
 pub mod layer;

@@ -12,7 +12,7 @@ use rustix::fs::{FallocateFlags, XattrFlags, fallocate, removexattr, setxattr};
 use rustix::io::Errno;
 
 use super::details::Describer;
-use super::{Place, ops, transfer};
+use super::{Place, bulk, ops, transfer};
 use crate::job::Pipe;
 
 /// A failure leaves what was there before: no file, or the old one.
@@ -36,10 +36,7 @@ pub fn put(place: &Place, options: Put, pipe: &mut Pipe) -> io::Result<()> {
 
 fn fill_new(place: &Place, mut file: File, pipe: &mut Pipe) -> io::Result<()> {
     place.beneficiary.map(|(uid, gid)| fchown(&file, Some(uid), Some(gid))).transpose()?;
-    while let Some(data) = pipe.receive()? {
-        file.write_all(&data)?;
-    }
-    Ok(())
+    bulk::fill(&mut file, &[], pipe)
 }
 
 /// In place if all of the new contents fit in memory, and otherwise by a rename.

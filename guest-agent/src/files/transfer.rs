@@ -15,7 +15,7 @@ use airlock_protocol::{CHUNK, Describe};
 use prost::Message;
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, accessat, open};
 
-use super::{Place, details, ops, put, watch};
+use super::{Place, bulk, details, ops, put, watch};
 use crate::job::Pipe;
 
 pub fn run(place: &Place, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
@@ -84,19 +84,17 @@ fn read(path: &Path, range: Range, pipe: &mut Pipe) -> io::Result<()> {
 
 /// `start` is what has been taken from the pipe already.
 pub fn write(path: &Path, start: &[u8], pipe: &mut Pipe) -> io::Result<()> {
-    let mut fill = |file: &mut File| {
-        file.write_all(start)?;
-        while let Some(data) = pipe.receive()? {
-            file.write_all(&data)?;
-        }
-        Ok(())
-    };
     // Through a link, it is the target that is replaced.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let old = fs::metadata(&path).ok();
     if old.as_ref().is_some_and(|old| !old.is_file()) || path.starts_with("/proc") || path.starts_with("/sys")
     {
-        return fill(&mut open_now(&path, OFlags::WRONLY)?);
+        let mut special = open_now(&path, OFlags::WRONLY)?;
+        special.write_all(start)?;
+        while let Some(data) = pipe.receive()? {
+            special.write_all(&data)?;
+        }
+        return Ok(());
     }
     if old.is_some() {
         // A rename asks only for the folder's permission.
@@ -105,7 +103,7 @@ pub fn write(path: &Path, start: &[u8], pipe: &mut Pipe) -> io::Result<()> {
     let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
     fs::create_dir_all(folder)?;
     archive::replace_file(open_now(folder, OFlags::PATH)?.as_fd(), name, |file| {
-        fill(file)?;
+        bulk::fill(file, start, pipe)?;
         if let Some(old) = &old {
             // Only root may, and anyone else's copy is rightly their own.
             let _ = fchown(&*file, Some(old.uid()), Some(old.gid()));

@@ -1,7 +1,7 @@
 //! Links on a virtio-serial port. Only a new hello ends one: the port's own notice that the host has
 //! gone travels apart from the data, and can arrive after the next link has begun.
 
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -18,7 +18,11 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::sync::mpsc;
 
 /// The driver hands over one page at a time.
-const READ_SIZE: usize = 4096;
+const PAGE: usize = 4096;
+/// A vectored read goes on to the next page, which spares a system call for each.
+const PAGES_AT_ONCE: usize = 16;
+
+type Pages = [[u8; PAGE]; PAGES_AT_ONCE];
 
 struct Port {
     device: OwnedFd,
@@ -40,10 +44,10 @@ impl Port {
         Ok(Self { readable: watch(EventFlags::IN)?, writable: watch(EventFlags::OUT)?, device })
     }
 
-    async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+    async fn read(&self, pages: &mut Pages) -> io::Result<usize> {
         loop {
             let mut guard = self.readable.readable().await?;
-            match rustix::io::read(&self.device, &mut *buffer) {
+            match rustix::io::readv(&self.device, &mut pages.each_mut().map(|page| IoSliceMut::new(page))) {
                 Ok(0) | Err(Errno::AGAIN) => guard.clear_ready(),
                 result => return Ok(result?),
             }
@@ -54,8 +58,8 @@ impl Port {
         loop {
             match rustix::io::write(&self.device, data) {
                 // The driver needs one run of kernel memory for each write.
-                Err(Errno::NOMEM) if data.len() > READ_SIZE => {
-                    return self.poll_write(cx, &data[..READ_SIZE]);
+                Err(Errno::NOMEM) if data.len() > PAGE => {
+                    return self.poll_write(cx, &data[..PAGE]);
                 }
                 Err(Errno::AGAIN) => ready!(self.writable.poll_read_ready(cx))?.clear_ready(),
                 result => return Poll::Ready(Ok(result?)),
@@ -68,11 +72,11 @@ impl Port {
 pub async fn accept_links(name: &str, mut accept: impl FnMut(Link)) -> Result<()> {
     let port = Arc::new(Port::open(name)?);
     let mut decoder = Decoder::default();
-    let mut buffer = [0; READ_SIZE];
+    let mut pages = Box::new([[0; PAGE]; PAGES_AT_ONCE]);
     let mut newest = None;
     loop {
-        let len = port.read(&mut buffer).await?;
-        decoder.wire.extend_from_slice(&buffer[..len]);
+        let len = port.read(&mut pages).await?;
+        decoder.wire.extend_from_slice(&pages.as_flattened()[..len]);
         while let Some(received) = decoder.decode() {
             match received {
                 Received::Hello(hello) => {
