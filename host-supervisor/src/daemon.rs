@@ -27,7 +27,7 @@ use crate::error::{Context, Result, blocking, error};
 use crate::home::Home;
 use crate::spawn::{self, Preparation};
 use crate::supervisor::Supervisor;
-use crate::{monitor, socket};
+use crate::{heap, monitor, socket};
 
 /// The hidden subcommand that runs [`run`].
 pub const SUBCOMMAND: &str = "supervisor";
@@ -106,6 +106,7 @@ pub async fn run(home: Home) -> Result<()> {
     let listener = listen(&home).context(format_args!("listening on {}", home.socket().display()))?;
     rustix::stdio::dup2_stderr(&log).context("leaving the terminal")?;
     tracing::info!(pid = std::process::id(), "supervisor {} is ready", env!("CARGO_PKG_VERSION"));
+    tokio::spawn(heap::keep_trim());
     let served = serve(supervisor.clone(), listener).await;
     let _ = fs::remove_file(home.socket());
     supervisor.leave().await;

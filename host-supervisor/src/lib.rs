@@ -33,6 +33,7 @@ mod files;
 #[doc(hidden)]
 pub use egress::fuzzing;
 mod guest;
+mod heap;
 mod home;
 mod ids;
 mod job;

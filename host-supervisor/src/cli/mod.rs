@@ -42,7 +42,10 @@ pub fn main() -> ExitCode {
         }
     };
     let mut builder = match cli.action {
-        Action::Supervisor { .. } => tokio::runtime::Builder::new_multi_thread(),
+        Action::Supervisor { .. } => {
+            crate::heap::limit_arenas();
+            tokio::runtime::Builder::new_multi_thread()
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let outcome = builder.enable_all().build().context("starting").and_then(|runtime| {

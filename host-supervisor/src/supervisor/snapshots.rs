@@ -100,6 +100,7 @@ impl Supervisor {
     /// Returns the bytes freed, here and in a cluster's bucket.
     pub async fn collect_garbage(&self) -> Result<u64> {
         let here = self.collect_local_garbage().await?;
+        block_in_place(crate::heap::trim);
         match &self.host.cluster {
             Some(cluster) => Ok(here + cluster.collect_garbage().await?),
             None => Ok(here),
