@@ -22,6 +22,8 @@ use crate::ids;
 
 const FROM_GUEST_BUFFER: usize = 128 << 10;
 const TO_GUEST_BUFFER: usize = 256 << 10;
+/// More is likely to follow a write this large, and can fill its last packet.
+const BULK_WRITE: usize = 16 << 10;
 /// Finds the connections that the guest has forgotten without a word.
 const KEEP_ALIVE: Duration = Duration::from_secs(60);
 /// Longer than a guest stands still for a snapshot.
@@ -44,6 +46,8 @@ struct Engine {
     handle: SocketHandle,
     ending: Option<Ending>,
     abandoned: Option<Instant>,
+    /// When [`Socket::drive`] will look again, if it isn't stirred.
+    alarm: smoltcp::time::Instant,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,6 +72,16 @@ fn now() -> smoltcp::time::Instant {
 impl Engine {
     fn tcp(&mut self) -> &mut tcp::Socket<'static> {
         self.sockets.get_mut(self.handle)
+    }
+
+    fn take_in(&mut self, segment: &Segment, packet: &[u8], outbox: &Outbox) {
+        self.interface.poll_ingress_single(now(), &mut Device::new(outbox, Some(packet)), &mut self.sockets);
+        self.ending = match self.tcp().state() {
+            State::Listen => Some(Ending::Reset),
+            State::Closed if segment.control == TcpControl::Rst => Some(Ending::Reset),
+            State::Closed | State::TimeWait => Some(Ending::Closed),
+            _ => None,
+        };
     }
 
     /// With no one left to read or write: finishes a close, and turns anything else into a reset.
@@ -104,10 +118,9 @@ impl Socket {
         let _ = tcp.listen(syn.to);
         let mut sockets = SocketSet::new(Vec::new());
         let handle = sockets.add(tcp);
-        let engine = Mutex::new(Engine { interface, sockets, handle, ending: None, abandoned: None });
-        let socket = Arc::new(Self { engine, stirred: Notify::new(), outbox });
-        socket.receive(syn, packet);
-        socket
+        let mut engine = Engine { interface, sockets, handle, ending: None, abandoned: None, alarm: now() };
+        engine.take_in(syn, packet, &outbox);
+        Arc::new(Self { engine: Mutex::new(engine), stirred: Notify::new(), outbox })
     }
 
     pub fn receive(&self, segment: &Segment, packet: &[u8]) {
@@ -115,18 +128,21 @@ impl Socket {
         if engine.ending.is_some() {
             return;
         }
-        engine.interface.poll_ingress_single(
-            now(),
-            &mut Device::new(&self.outbox, Some(packet)),
-            &mut engine.sockets,
-        );
-        engine.ending = match engine.tcp().state() {
-            State::Listen => Some(Ending::Reset),
-            State::Closed if segment.control == TcpControl::Rst => Some(Ending::Reset),
-            State::Closed | State::TimeWait => Some(Ending::Closed),
-            _ => None,
-        };
-        self.stirred.notify_one();
+        engine.take_in(segment, packet, &self.outbox);
+        // Data wakes its reader anyway, and the acknowledgement had better follow the read.
+        if engine.tcp().can_recv() { self.stirred.notify_one() } else { self.send_now(engine) }
+    }
+
+    /// Wakes the driver only if that leaves it something to do, since a wake costs more than a packet.
+    fn send_now(&self, engine: &mut Engine) {
+        let (mut device, now) = (Device::new(&self.outbox, None), now());
+        engine.interface.poll(now, &mut device, &mut engine.sockets);
+        let is_due_sooner =
+            engine.interface.poll_at(now, &engine.sockets).is_some_and(|at| at < engine.alarm);
+        let is_closing = engine.abandoned.is_some() || engine.tcp().state() != State::Established;
+        if device.was_busy || is_due_sooner || is_closing {
+            self.stirred.notify_one();
+        }
     }
 
     /// Sends, and resends, until the connection is over. What the guest sent can still be read after that.
@@ -146,7 +162,9 @@ impl Socket {
                 let longest = if engine.abandoned.is_some() { RESET_GRACE } else { KEEP_ALIVE };
                 let delay = engine.interface.poll_delay(now(), &engine.sockets).map(Duration::from);
                 // No state that a guest can bring about may keep this loop spinning.
-                (device.was_busy, delay.unwrap_or(longest).clamp(Duration::from_millis(5), longest))
+                let delay = delay.unwrap_or(longest).clamp(Duration::from_millis(5), longest);
+                engine.alarm = now() + delay.into();
+                (device.was_busy, delay)
             };
             tokio::select! {
                 () = self.stirred.notified() => {}
@@ -203,7 +221,7 @@ impl AsyncRead for Stream {
             }
             Ok(len) => {
                 self.traffic.sent.fetch_add(len as u64, Relaxed);
-                self.socket.stirred.notify_one();
+                self.socket.send_now(&mut engine);
                 Poll::Ready(Ok(()))
             }
             Err(RecvError::Finished) => Poll::Ready(Ok(())),
@@ -222,7 +240,10 @@ impl AsyncWrite for Stream {
             }
             Ok(len) => {
                 self.traffic.received.fetch_add(len as u64, Relaxed);
-                self.socket.stirred.notify_one();
+                match data.len() {
+                    ..BULK_WRITE => self.socket.send_now(&mut engine),
+                    _ => self.socket.stirred.notify_one(),
+                }
                 Poll::Ready(Ok(len))
             }
             Err(_) => Poll::Ready(Err(ConnectionReset.into())),
