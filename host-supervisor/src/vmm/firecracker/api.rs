@@ -1,6 +1,6 @@
 //! Firecracker's HTTP API, on its Unix socket.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,9 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
+use tokio::net::UnixStream;
 
+use super::arrivals::{self, Watch};
 use crate::error::{Context, Result};
 use crate::{socket, text};
 
@@ -23,18 +25,26 @@ pub struct Api(SendRequest<Full<Bytes>>);
 impl Api {
     /// Waits for a new process to make its socket.
     pub async fn connect(path: &Path) -> Result<Self> {
-        let start = Instant::now();
-        let stream = loop {
-            match socket::connect(path).await {
-                Err(early)
-                    if matches!(early.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
-                        && start.elapsed() < START_DEADLINE =>
-                {
-                    tokio::time::sleep(start.elapsed() / 20).await;
+        let (watch, start) = (path.parent().and_then(Watch::on), Instant::now());
+        loop {
+            let arrival = arrivals::next();
+            let rest = match socket::connect(path).await {
+                Err(early) if early.kind() == ErrorKind::NotFound && watch.is_some() => START_DEADLINE,
+                // Nothing tells when a socket that is bound begins to listen.
+                Err(early) if matches!(early.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+                    Duration::from_millis(1)
                 }
-                stream => break stream.context(TALKING)?,
+                stream => return Self::over(stream).await,
+            };
+            if start.elapsed() >= START_DEADLINE {
+                return Err("it made no socket in time").context(TALKING);
             }
-        };
+            let _ = tokio::time::timeout(rest, arrival).await;
+        }
+    }
+
+    async fn over(stream: io::Result<UnixStream>) -> Result<Self> {
+        let stream = stream.context(TALKING)?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.context(TALKING)?;
         tokio::spawn(connection);
         Ok(Self(sender))

@@ -2,6 +2,7 @@
 //! relative to a root folder of its own.
 
 mod api;
+mod arrivals;
 pub mod install;
 
 use std::fs;
