@@ -5,6 +5,10 @@ use airlock_tests::{Cmd, Folder, Home, on_firecracker, on_path, work_folder};
 use crate::report::{at_least, skipped, timed, times};
 
 const ROUNDS: usize = 5;
+/// Its agent looks the user up.
+const ROOT: &str = "
+    mkdir -p root/bin root/etc root/root
+    echo root:x:0:0::/root:/bin/sh >root/etc/passwd; echo root:x:0: >root/etc/group";
 
 /// The sandbox's removal is not counted.
 fn to_first_output(command: Cmd) -> Result<std::time::Duration, String> {
@@ -21,7 +25,7 @@ pub fn bench() {
     let Some(busybox) = on_path("busybox").filter(|_| on_firecracker() && runtime.exists()) else {
         return skipped("microsandbox", "it runs under `scripts/bench firecracker`");
     };
-    let (home, folder) = (Home::fresh(), Folder::with("mkdir -p root/bin"));
+    let (home, folder) = (Home::fresh(), Folder::with(ROOT));
     std::fs::copy(busybox, folder.join("root/bin/echo")).unwrap();
     let state = tempfile::tempdir().unwrap();
     let theirs = || {
