@@ -5,8 +5,14 @@ use std::time::{Duration, SystemTime};
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
-/// As Docker reads sizes: `512M`, `512mb` and `512MiB` are all binary units.
+const SIZE_HINT: &str = "give a size such as 512M or 2G";
+
 pub fn parse_size(text: &str) -> Result<u64, String> {
+    parse_size_or_zero(text).ok().filter(|&bytes| bytes > 0).ok_or_else(|| SIZE_HINT.into())
+}
+
+/// As Docker reads sizes: `512M`, `512mb` and `512MiB` are all binary units.
+pub fn parse_size_or_zero(text: &str) -> Result<u64, String> {
     let lower = text.trim().to_ascii_lowercase();
     let (number, unit) =
         lower.split_at(lower.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(lower.len()));
@@ -20,7 +26,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     };
     let bytes =
         number.parse::<f64>().ok().zip(shift).map(|(number, shift)| (number * (1u64 << shift) as f64) as u64);
-    bytes.filter(|&bytes| bytes > 0).ok_or_else(|| "give a size such as 512M or 2G".into())
+    bytes.ok_or_else(|| SIZE_HINT.into())
 }
 
 /// `90s`, `5m`, `1h30m`, or a bare number of seconds.
@@ -60,6 +66,7 @@ mod tests {
         for text in ["", "lots", "-1G", "1X", "1,5G", "0", "1.2.3M"] {
             assert!(parse_size(text).is_err(), "{text}");
         }
+        assert_eq!(["0", "0M"].map(parse_size_or_zero), [Ok(0), Ok(0)]);
         assert_eq!([size(0), size(1536), size(8 * GIB)], ["0 B", "1.5 KiB", "8 GiB"]);
     }
 

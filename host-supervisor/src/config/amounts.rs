@@ -27,7 +27,7 @@ impl TryFrom<Written> for Bytes {
     fn try_from(written: Written) -> Result<Self, String> {
         match written {
             Written::Number(bytes) => Ok(Self(bytes)),
-            Written::Text(text) => units::parse_size(&text).map(Self),
+            Written::Text(text) => units::parse_size_or_zero(&text).map(Self),
         }
     }
 }
