@@ -1,11 +1,14 @@
 //! What the kernel tells of the host's memory, and of a process.
 
 use std::fs;
+use std::io::Read;
 use std::time::Duration;
 
 /// The sum of some fields of a file whose lines are like `RssAnon:  12 kB`.
 fn sum_of(path: &str, fields: &[&str]) -> Option<u64> {
-    let text = fs::read_to_string(path).ok()?;
+    // These files tell no size, so a buffer that had to grow would cost a read for each doubling.
+    let mut text = String::with_capacity(4096);
+    fs::File::open(path).ok()?.read_to_string(&mut text).ok()?;
     let kib = |line: &str| {
         let (name, value) = line.split_once(':')?;
         fields.contains(&name).then(|| value.split_whitespace().next()?.parse::<u64>().ok())?

@@ -18,7 +18,7 @@ use super::names::Names;
 use super::policy::{Destination, Target};
 use super::stack::Stack;
 use super::{Egress, dns, lock};
-use crate::vmm::Dialer;
+use crate::vmm::{Dialer, Io};
 
 const DIAL_DEADLINE: Duration = Duration::from_secs(10);
 const SHORTEST_REST: Duration = Duration::from_millis(5);
@@ -61,12 +61,15 @@ pub struct Network {
 
 impl Network {
     /// The guest resets the connections that it had through any earlier network. `names` is the file that
-    /// holds its table of stand-in addresses.
-    pub fn start(egress: Arc<Egress>, names: PathBuf, dialer: Dialer) -> Self {
-        let stack = Arc::new(Stack::new(Session::new(egress, names)));
-        let network = Self { stack, dialer, link: Mutex::default() };
-        network.release();
-        network
+    /// holds its table of stand-in addresses, and `unused` a link that has been dialled already.
+    pub fn start(egress: Arc<Egress>, names: PathBuf, dialer: Dialer, unused: Option<Box<dyn Io>>) -> Self {
+        let (stack, mut link) = (Arc::new(Stack::new(Session::new(egress, names))), JoinSet::new());
+        link.spawn(keep_linked(stack.clone(), dialer.clone(), unused));
+        Self { stack, dialer, link: Mutex::new(link) }
+    }
+
+    pub async fn dial(dialer: &Dialer) -> Option<Box<dyn Io>> {
+        Some(timeout(DIAL_DEADLINE, dialer.dial()).await.ok()?.ok()?.0)
     }
 
     /// Drops the link, for a snapshot. Connections wait, and TCP resends what was lost.
@@ -78,7 +81,7 @@ impl Network {
     pub fn release(&self) {
         let mut link = lock(&self.link);
         if link.is_empty() {
-            link.spawn(keep_linked(self.stack.clone(), self.dialer.clone()));
+            link.spawn(keep_linked(self.stack.clone(), self.dialer.clone(), None));
         }
     }
 
@@ -90,10 +93,11 @@ impl Network {
     }
 }
 
-async fn keep_linked(stack: Arc<Stack>, dialer: Dialer) {
+async fn keep_linked(stack: Arc<Stack>, dialer: Dialer, mut unused: Option<Box<dyn Io>>) {
     let mut rest = SHORTEST_REST;
     loop {
-        if let Ok(Ok((mut link, _socket))) = timeout(DIAL_DEADLINE, dialer.dial()).await {
+        let link = if unused.is_some() { unused.take() } else { Network::dial(&dialer).await };
+        if let Some(mut link) = link {
             let opened = Instant::now();
             if link.write_all(&stack.id).await.is_ok() && link.flush().await.is_ok() {
                 let (from_guest, to_guest) = tokio::io::split(link);

@@ -19,8 +19,8 @@ use crate::locks::lock;
 use crate::supervisor::Host;
 use crate::{files, procfs};
 
-/// A create's first command comes at once, and a refill would slow it.
-const HEAD_START: Duration = Duration::from_millis(100);
+const SHORTEST_HEAD_START: Duration = Duration::from_millis(20);
+const LONGEST_HEAD_START: Duration = Duration::from_millis(500);
 /// An agent thaws its workload by itself after ten minutes, which a spare must not live to see.
 const LONGEST_IDLE: Duration = Duration::from_secs(480);
 const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
@@ -33,6 +33,8 @@ pub struct Pool {
     /// How many want the pool to be empty.
     closures: watch::Sender<usize>,
     tending: tokio::sync::Mutex<()>,
+    /// The CPU time of the last refill.
+    refill: Mutex<Duration>,
 }
 
 struct Shelf {
@@ -120,9 +122,15 @@ impl Pool {
             } else {
                 let _ = timeout(BETWEEN_CHECKS, pool.demand.notified()).await;
             }
-            sleep(HEAD_START).await;
+            sleep(pool.head_start()).await;
             while pool.tend_once(&host).await {}
         }
+    }
+
+    /// A create's first command comes at once, and a refill would slow it. The refill's cost tells how slow
+    /// this host is.
+    fn head_start(&self) -> Duration {
+        (*lock(&self.refill) / 2).clamp(SHORTEST_HEAD_START, LONGEST_HEAD_START)
     }
 
     /// Returns whether it made a spare.
@@ -142,7 +150,9 @@ impl Pool {
         let shelf = shelves.get_mut(&recipe.snapshot).expect("only whoever is tending removes a shelf");
         match made {
             Ok(spare) => {
-                host.monitor.count_refill(spare.cpu_time());
+                let refill = spare.cpu_time();
+                *lock(&self.refill) = refill;
+                host.monitor.count_refill(refill);
                 shelf.cost = spare.memory;
                 if Arc::ptr_eq(&shelf.recipe.vmm, &recipe.vmm) {
                     shelf.ready.push_back(spare);

@@ -50,9 +50,10 @@ impl Spare {
         let (folder, made) = (host.home.entry(Folder::Spares, &ids::new()), Instant::now());
         let starting = async {
             let disk = folder.join(DISK_FILE);
+            // Synced now, so that the create has little left to sync.
             let copy = || {
                 std::fs::create_dir(&folder)
-                    .and_then(|()| files::clone(&recipe.snapshot.join(DISK_FILE), &disk))
+                    .and_then(|()| files::clone(&recipe.snapshot.join(DISK_FILE), &disk)?.sync_all())
             };
             block_in_place(copy).context("copying the disk")?;
             let (image, source) =
@@ -62,11 +63,15 @@ impl Spare {
         };
         let vm = starting.await.inspect_err(|_| files::discard(&folder))?;
         let mut spare = Self { live: Live::of(vm), folder, made, memory: 0 };
+        let warming = async {
+            spare.rehearse(host, recipe).await?;
+            spare.live.dial_ahead().await;
+            Ok(())
+        };
         let warmed = tokio::select! {
-            warmed = guest::within(BOOT_DEADLINE, spare.rehearse(host, recipe)) => warmed,
+            warmed = guest::within(BOOT_DEADLINE, warming) => warmed,
             () = unwanted => Err(error!(Refused, "the pool was emptied")),
         };
-        spare.live.disconnect().await;
         spare.live.vm.bring_forward().await;
         spare.memory = procfs::private_memory(spare.live.vm.pid()).unwrap_or(recipe.machine.memory_bytes);
         match warmed {

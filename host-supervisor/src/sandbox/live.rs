@@ -16,13 +16,14 @@ use crate::home::{Folder, Home};
 use crate::store::{SandboxRecord, Saved, Setup};
 use crate::supervisor::{Host, Progress};
 use crate::template::{agent_version, image};
-use crate::vmm::{Launch, Pace, Source, Vm, Vmm};
+use crate::vmm::{Io, Launch, Pace, Source, Vm, Vmm};
 
 pub struct Live {
     pub vm: Vm,
     pub guest: Arc<Guest>,
     /// Set once it is bound to a sandbox.
     pub(super) network: Option<Network>,
+    unused_net_link: Option<Box<dyn Io>>,
 }
 
 pub fn disk_path(home: &Home, record: &SandboxRecord) -> PathBuf {
@@ -97,7 +98,7 @@ pub fn offer_cold(error: Error) -> Error {
 
 impl Live {
     pub fn of(vm: Vm) -> Self {
-        Self { guest: Arc::new(Guest::new(vm.dialer())), vm, network: None }
+        Self { guest: Arc::new(Guest::new(vm.dialer())), vm, network: None, unused_net_link: None }
     }
 
     /// Gives the guest the sandbox's identity, lets its workload run, and connects it to the gateway.
@@ -117,7 +118,14 @@ impl Live {
     }
 
     pub fn connect(&mut self, egress: &Arc<Egress>, names: PathBuf) {
-        self.network = Some(Network::start(egress.clone(), names, self.vm.net_dialer()));
+        let (dialer, unused) = (self.vm.net_dialer(), self.unused_net_link.take());
+        self.network = Some(Network::start(egress.clone(), names, dialer, unused));
+    }
+
+    /// Opens the next network's link now. The guest sends nothing on it until that network starts.
+    pub async fn dial_ahead(&mut self) {
+        self.disconnect().await;
+        self.unused_net_link = Network::dial(&self.vm.net_dialer()).await;
     }
 
     /// Ends every connection.
