@@ -1,0 +1,25 @@
+# escape=\
+ARG BASE=base
+FROM --platform=linux/amd64 ${BASE:-example.com/a:1} AS first
+ENV A=1 B="two ${A:+x}" C='$A'
+LABEL a=b
+WORKDIR /work/${A#1}
+USER 1000:1000
+SHELL ["sh", "-c"]
+RUN echo one \
+    # a comment
+    && echo two
+RUN <<-"END" cat
+	text $A
+	END
+COPY --chown=1:1 --chmod=644 ["a b", "c*", "/d/"]
+FROM first
+COPY --from=first /a /b
+COPY <<END /file
+$B
+END
+ADD a.tar /
+EXPOSE 80/tcp
+HEALTHCHECK --interval=1s CMD true
+ENTRYPOINT ["a"]
+CMD b
