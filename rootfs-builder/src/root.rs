@@ -99,6 +99,24 @@ mod tests {
     }
 
     #[test]
+    fn an_image_whose_file_runs_past_its_end_is_refused() {
+        const SIZE: u64 = 0x1234;
+        let dir = tempfile::tempdir().unwrap();
+        let [image, copy] = ["image", "copy"].map(|name| dir.path().join(name));
+        let mut root = Root::create(&image).unwrap();
+        let tar =
+            layer(|l| l.add(b"a", &Meta::default(), Body::File(SIZE, &mut std::io::repeat(1))).unwrap());
+        root.unpack(&tar[..], Form::Layer).and_then(|()| root.finish()).unwrap();
+        let mut bytes = std::fs::read(&image).unwrap();
+        let at = bytes.windows(8).position(|field| field == SIZE.to_le_bytes()).unwrap();
+        for (size, is_sound) in [(SIZE, true), (1 << 20, false), (u64::MAX, false)] {
+            bytes[at..at + 8].copy_from_slice(&size.to_le_bytes());
+            std::fs::write(&image, &bytes).unwrap();
+            assert_eq!(Root::copy(&image, &copy).and_then(Root::finish).is_ok(), is_sound, "{size}");
+        }
+    }
+
+    #[test]
     fn gnu_tars_sparse_files_are_expanded() {
         let dir = tempfile::tempdir().unwrap();
         let script =

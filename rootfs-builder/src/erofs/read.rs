@@ -35,6 +35,7 @@ fn read_tree(file: &File) -> Option<(Tree, u32)> {
                     Some(&linked) => Some(linked).filter(|&id| !tree.node(id).is_dir())?,
                     None => {
                         let (node, entries) = inode(file, &table, nid)?;
+                        lies_within(&node, blocks).then_some(())?;
                         let id = tree.allocate(node).ok()?;
                         files.insert(nid, id);
                         pending.push((id, entries));
@@ -46,6 +47,12 @@ fn read_tree(file: &File) -> Option<(Tree, u32)> {
         }
     }
     Some((tree, blocks))
+}
+
+/// An imported image is a stranger's, and what lies past its end will be other files' contents.
+fn lies_within(node: &Node, blocks: u32) -> bool {
+    let Kind::File(Extent { block, size }) = node.kind else { return true };
+    offset(block).checked_add(size).is_some_and(|end| end <= offset(blocks))
 }
 
 /// A node, and its entries if it is a folder.
