@@ -111,10 +111,14 @@ pub enum Source {
     Snapshot(PathBuf),
 }
 
+/// Each of these stops a timer that would wake an idle guest, at the host's cost.
+const QUIET_WHEN_IDLE: &str =
+    "tsc=nowatchdog nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=10";
+
 fn kernel_arguments(transport: &str, more: &str) -> String {
     let parameter = airlock_protocol::TRANSPORT_PARAMETER;
     format!(
-        "console=ttyS0 loglevel=4 panic=-1 pci=off cryptomgr.notests audit=0 {parameter}={transport} {more}"
+        "console=ttyS0 loglevel=4 panic=-1 pci=off cryptomgr.notests audit=0 {QUIET_WHEN_IDLE} {parameter}={transport} {more}"
     )
 }
 
