@@ -103,9 +103,9 @@ impl Peers {
             .inside(Cmd::new(program).words(&format!("{options} -o Port={} {words}", self.ssh_port)))
     }
 
-    fn guest_agent_execs(&self) -> Vec<Duration> {
+    fn exec_by_guest_agent(&self) -> impl FnMut() {
         let mut socket = BufReader::new(self.socket("qga.sock"));
-        let mut ask = |command: &str, arguments: Value| {
+        let mut ask = move |command: &str, arguments: Value| {
             socket
                 .get_mut()
                 .write_all(json!({"execute": command, "arguments": arguments}).to_string().as_bytes())
@@ -113,12 +113,11 @@ impl Peers {
             let reply = socket.by_ref().lines().next().unwrap().unwrap();
             serde_json::from_str::<Value>(&reply).unwrap().get("return").expect(&reply).clone()
         };
-        let mut exec = || {
+        move || {
             let started = ask("guest-exec", json!({"path": "true", "capture-output": true}));
             // It has no way to wait, and asking at once is its quickest.
             while ask("guest-exec-status", started.clone())["exited"] != true {}
-        };
-        (0..EXECS + 5).map(|_| timed(&mut exec).0).skip(5).collect()
+        }
     }
 
     /// The guest runs `script` on its end of a bare serial port, while the host does `work` on the other.
@@ -129,60 +128,95 @@ impl Peers {
             self.sh(script);
         });
     }
+
+    fn transfers<'a>(&'a self, data: &'a [u8], fetch: String) -> [Work<'a>; 6] {
+        fs::write(self.vm.folder.join("file"), data).unwrap();
+        let send = move |into: &str| {
+            let take = format!("dd if=/dev/port-raw bs=64K count={} iflag=fullblock {into}", SIZE >> 16);
+            self.over_the_raw_link(&take, |socket| socket.write_all(data).unwrap())
+        };
+        let receive = |socket: &mut UnixStream| socket.read_exact(&mut vec![0; SIZE]).unwrap();
+        [
+            work("the raw link, into the guest", move || send("of=/dev/null")),
+            work("the raw link, into a synced file", move || send("of=/file conv=fsync")),
+            work("the raw link, out of a file", move || {
+                self.over_the_raw_link("dd if=/file of=/dev/port-raw bs=256K", receive)
+            }),
+            work("scp in", || self.ssh("scp", "file 127.0.0.1:/file").ok()),
+            work("scp out", || self.ssh("scp", "127.0.0.1:/file file").ok()),
+            work("curl through QEMU's user networking", move || self.sh(&fetch)),
+        ]
+    }
 }
 
-fn rate(measure: &str, mut transfer: impl FnMut()) -> f64 {
-    samples(
-        measure,
-        "MB/s",
-        (0..=ROUNDS).map(|_| SIZE as f64 / 1e6 / timed(&mut transfer).0.as_secs_f64()).skip(1),
-    )
+type Work<'a> = (&'static str, Box<dyn FnMut() + 'a>);
+
+fn work<'a, T>(measure: &'static str, mut run: impl FnMut() -> T + 'a) -> Work<'a> {
+    (measure, Box::new(move || drop(run())))
+}
+
+/// In turns, so that a drift in the host's speed falls on all. The first twentieth only warms up.
+fn in_turns(mut works: Vec<Work>, rounds: usize, report: impl Fn(&str, Vec<Duration>) -> f64) -> Vec<f64> {
+    let (mut taken, uncounted) = (vec![Vec::new(); works.len()], rounds.div_ceil(20));
+    for _ in 0..uncounted + rounds {
+        works.iter_mut().zip(&mut taken).for_each(|((_, run), taken)| taken.push(timed(run).0));
+    }
+    works
+        .iter()
+        .zip(taken)
+        .map(|((measure, _), mut taken)| report(measure, taken.split_off(uncounted)))
+        .collect()
 }
 
 pub fn bench() {
     let net = Network::start();
     let peers = (!on_firecracker() && on_path("ssh").is_some()).then(|| Peers::boot(&net.home));
-    let (driver, guest, data) =
-        (Driver::new(&net.home), net.sandbox("--allow api.test:$PLAIN"), noise(1, SIZE));
+    let _master = peers.as_ref().map(|peers| {
+        let master = peers.ssh("ssh", "-M -N 127.0.0.1").start();
+        eventually("the shared connection", || peers.vm.folder.join("master").exists());
+        master
+    });
+    let (driver, guest) = (Driver::new(&net.home), net.sandbox("--allow api.test:$PLAIN"));
     let sandbox = driver.runtime.block_on(driver.client.sandbox(&guest.id)).unwrap();
+
+    let mut execs = vec![
+        work("exec, by the Rust client", || driver.exec(&sandbox)),
+        work("exec, by the CLI", || guest.airlock("exec").arg("true").ok()),
+    ];
+    execs.extend(peers.iter().flat_map(|peers| {
+        [
+            work("exec, by OpenSSH on a shared connection", || peers.ssh("ssh", "127.0.0.1 /bin/true").ok()),
+            work("exec, by qemu-guest-agent", peers.exec_by_guest_agent()),
+        ]
+    }));
+    if let [exec, by_cli, ssh, guest_agent] =
+        in_turns(execs, EXECS, |measure, taken| times(measure, taken))[..]
+    {
+        at_most("exec by the CLI, to OpenSSH's", by_cli / ssh, 0.5);
+        at_most("exec, to qemu-guest-agent's", exec / guest_agent, 1.0);
+    }
+
+    let data = noise(1, SIZE);
     fs::write(net.web.folder.join("file"), &data).unwrap();
     let fetch = |host: &str| net.fill(&format!("curl -fsS -o /dev/null http://{host}:$PLAIN/files/file"));
-
-    let exec = times("exec, by the Rust client", driver.execs(&sandbox, EXECS));
-    let by_cli =
-        times("exec, by the CLI", (0..EXECS).map(|_| timed(|| guest.airlock("exec").arg("true").ok()).0));
-    let upload = rate("upload, synced to the disk", || {
-        driver.runtime.block_on(sandbox.files().write("/file", &data)).unwrap()
-    });
-    let download = rate("download", || {
-        assert_eq!(driver.runtime.block_on(sandbox.files().read("/file")).unwrap().len(), SIZE)
-    });
-    let gateway = rate("curl through the gateway", || drop(guest.sh(&fetch("api.test"))));
-    let Some(peers) = peers else { return skipped("the peers", "they need QEMU and ssh") };
-
-    let _master = peers.ssh("ssh", "-M -N 127.0.0.1").start();
-    eventually("the shared connection", || peers.vm.folder.join("master").exists());
-    let ssh = times(
-        "exec, by OpenSSH on a shared connection",
-        (0..EXECS + 5).map(|_| timed(|| peers.ssh("ssh", "127.0.0.1 /bin/true").ok()).0).skip(5),
-    );
-    let guest_agent = times("exec, by qemu-guest-agent", peers.guest_agent_execs());
-    let take = |into: &str| format!("dd if=/dev/port-raw bs=64K count={} iflag=fullblock {into}", SIZE >> 16);
-    let send = |socket: &mut UnixStream| socket.write_all(&data).unwrap();
-    let receive = |socket: &mut UnixStream| socket.read_exact(&mut vec![0; SIZE]).unwrap();
-    let raw_up =
-        rate("the raw link, into the guest", || peers.over_the_raw_link(&take("of=/dev/null"), send));
-    rate("the raw link, into a synced file", || peers.over_the_raw_link(&take("of=/file conv=fsync"), send));
-    let raw_down = rate("the raw link, out of a file", || {
-        peers.over_the_raw_link("dd if=/file of=/dev/port-raw bs=256K", receive)
-    });
-    fs::write(peers.vm.folder.join("file"), &data).unwrap();
-    let scp_up = rate("scp in", || drop(peers.ssh("scp", "file 127.0.0.1:/file").ok()));
-    let scp_down = rate("scp out", || drop(peers.ssh("scp", "127.0.0.1:/file file").ok()));
-    let user_network = rate("curl through QEMU's user networking", || peers.sh(&fetch("10.0.2.2")));
-
-    at_most("exec by the CLI, to OpenSSH's", by_cli / ssh, 0.5);
-    at_most("exec, to qemu-guest-agent's", exec / guest_agent, 1.0);
+    let mut transfers = vec![
+        work("upload, synced to the disk", || {
+            driver.runtime.block_on(sandbox.files().write("/file", &data)).unwrap()
+        }),
+        work("download", || {
+            assert_eq!(driver.runtime.block_on(sandbox.files().read("/file")).unwrap().len(), SIZE)
+        }),
+        work("curl through the gateway", || guest.sh(&fetch("api.test"))),
+    ];
+    transfers.extend(peers.iter().flat_map(|peers| peers.transfers(&data, fetch("10.0.2.2"))));
+    let rates = |measure: &str, taken: Vec<Duration>| {
+        samples(measure, "MB/s", taken.iter().map(|time| SIZE as f64 / 1e6 / time.as_secs_f64()))
+    };
+    let [upload, download, gateway, raw_up, _, raw_down, scp_up, scp_down, user_network] =
+        in_turns(transfers, ROUNDS, rates)[..]
+    else {
+        return skipped("the peers", "they need QEMU and ssh");
+    };
     at_least("upload, to the raw link", upload / raw_up, 0.7);
     at_least("download, to the raw link", download / raw_down, 0.7);
     at_least("upload, to scp", upload / scp_up, 3.0);
