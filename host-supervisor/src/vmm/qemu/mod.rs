@@ -24,9 +24,10 @@ use crate::units::MIB;
 
 const PROGRAM: &str = "qemu-system-x86_64";
 
-/// Emulation does `rep movsb` a byte at a time, and five-level paging makes each TLB miss dearer.
+/// Emulation does `rep movsb` a byte at a time, and five-level paging makes each TLB miss dearer. The PIT
+/// would wake an idle QEMU 36 times a second, though the guest has no use for it.
 const FIXED_ARGUMENTS: &str = "
-    -machine microvm,rtc=on,memory-backend=ram,suppress-vmdesc=on -rtc clock=vm
+    -machine microvm,pit=off,rtc=on,memory-backend=ram,suppress-vmdesc=on -rtc clock=vm
     -cpu max,erms=off,fsrm=off,la57=off
     -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
     -nodefaults -no-user-config -nic none -display none -no-reboot
