@@ -1,17 +1,20 @@
 //! Large sparse files: copying, merging, hashing and committing them.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, IoSliceMut};
+use std::num::NonZero;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use rustix::fs::{Mode, OFlags, SeekFrom, copy_file_range, ioctl_ficlone, seek};
-use rustix::io::Errno;
+use rustix::fs::{Advice, Mode, OFlags, SeekFrom, copy_file_range, fadvise, ioctl_ficlone, seek};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use sha2::{Digest, Sha256};
 
 pub const PAGE: u64 = 4096;
 const HEADROOM: u64 = 32 << 20;
+/// The kernel cuts a longer request down to the disk's read-ahead, of which this is the default.
+const READ_AHEAD: u64 = 128 << 10;
 
 /// The parts of a file that are not holes.
 pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
@@ -25,6 +28,23 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
         offset = seek(file, SeekFrom::Hole(start))?;
         ranges.push(start..offset);
     }
+}
+
+/// Starts to read a file's first `limit` bytes of data into the page cache, unless its start is there already.
+pub fn prefetch(path: &Path, mut limit: u64) -> io::Result<()> {
+    let file = File::open(path)?;
+    let start = seek(&file, SeekFrom::Data(0))?;
+    if preadv2(&file, &mut [IoSliceMut::new(&mut [0])], start, ReadWriteFlags::NOWAIT) != Err(Errno::AGAIN) {
+        return Ok(());
+    }
+    for range in data_ranges(&file)? {
+        let len = (range.end - range.start).min(limit);
+        limit -= len;
+        for offset in (range.start..range.start + len).step_by(READ_AHEAD as usize) {
+            fadvise(&file, offset, NonZero::new(READ_AHEAD.min(range.end - offset)), Advice::WillNeed)?;
+        }
+    }
+    Ok(())
 }
 
 pub fn copy_range(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {

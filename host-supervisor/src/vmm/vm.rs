@@ -26,6 +26,8 @@ const FACTS_FILE: &str = "vm.json";
 const BASE_FILE: &str = "base";
 /// Long enough to write out a large guest's memory on a slow disk.
 const VMM_DEADLINE: Duration = Duration::from_secs(600);
+/// How much of a snapshot is read ahead of the guest's faults. A larger one's rest is read on demand.
+const PREFETCH_BYTES: u64 = 512 << 20;
 
 /// What a later supervisor must know to take the VM over.
 #[derive(Clone, Serialize, Deserialize)]
@@ -104,6 +106,10 @@ impl Vm {
         command.stdout(output.try_clone().context(preparing)?).stderr(output);
         let process = Process::spawn(command, preparation, folder)
             .context(format_args!("starting {}", vmm.binary.display()))?;
+        if let Source::Snapshot(_) = launch.source {
+            let memory = facts.base();
+            tokio::task::spawn_blocking(move || files::prefetch(&memory, PREFETCH_BYTES));
+        }
         let (vm, pid, is_background) = (facts.clone(), process.pid, launch.pace == Pace::Background);
         let confining = tokio::task::spawn_blocking(move || {
             // If the host runs out of memory, a VM goes before the supervisor does.
