@@ -189,9 +189,7 @@ pub fn bench() {
             work("exec, by qemu-guest-agent", peers.exec_by_guest_agent()),
         ]
     }));
-    if let [exec, by_cli, ssh, guest_agent] =
-        in_turns(execs, EXECS, |measure, taken| times(measure, taken))[..]
-    {
+    if let [exec, by_cli, ssh, guest_agent] = in_turns(execs, EXECS, times)[..] {
         at_most("exec by the CLI, to OpenSSH's", by_cli / ssh, 0.5);
         at_most("exec, to qemu-guest-agent's", exec / guest_agent, 1.0);
     }
