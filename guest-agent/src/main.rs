@@ -3,7 +3,9 @@
 //! That thread never touches the guest's disk, so it still answers while the disk is frozen or stuck.
 
 mod account;
+mod blocking;
 mod calls;
+mod device;
 mod files;
 mod identity;
 mod init;
@@ -13,6 +15,7 @@ mod link;
 mod net;
 mod process;
 mod quiesce;
+mod server;
 mod service;
 mod stats;
 mod trust;
@@ -54,16 +57,8 @@ fn serve(guest: &init::Guest) -> anyhow::Result<()> {
             std::future::pending().await
         };
         tokio::select! {
-            ended = tokio::spawn(link::serve(transport, agent)) => ended?,
+            ended = tokio::spawn(server::serve(transport, agent)) => ended?,
             never = network => never,
         }
     })
-}
-
-/// Runs work that may wait on the disk, off the thread that serves the host.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, airlock_protocol::guest::Failure> + Send + 'static,
-) -> Result<T, airlock_protocol::guest::Failure> {
-    use airlock_protocol::Describe;
-    tokio::task::spawn_blocking(work).await.describe("a thread of the agent failed")?
 }

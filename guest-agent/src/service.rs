@@ -80,7 +80,7 @@ impl Agent {
             Some(work::Kind::Connect(port)) => tunnel::run(&job, port).await.map(|()| None),
             Some(work::Kind::Differences(_)) => {
                 let (agent, pipe) = (self.clone(), Pipe::new(job.clone()));
-                crate::blocking(move || {
+                crate::blocking::run(move || {
                     files::changes::report(&agent.0.layers, pipe).describe("looking for changes")
                 })
                 .await
@@ -89,7 +89,7 @@ impl Agent {
             Some(work::Kind::Layer(_)) => {
                 let (agent, pipe) = (self.clone(), Pipe::new(job.clone()));
                 let write = move || files::layer::write(&agent.0.layers, &agent.0.trust.trusted(), pipe);
-                crate::blocking(|| write().describe("collecting the changes")).await.map(|()| None)
+                crate::blocking::run(|| write().describe("collecting the changes")).await.map(|()| None)
             }
             Some(work::Kind::File(_)) | None => Err(unsupported()),
         });

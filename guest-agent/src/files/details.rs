@@ -11,7 +11,7 @@ use airlock_protocol::CHUNK;
 use airlock_protocol::guest::{FileDetails, FileInfo};
 use prost::Message;
 
-use super::ops;
+use super::metadata::{file_info, xattrs};
 use crate::account;
 use crate::job::Pipe;
 
@@ -30,7 +30,7 @@ impl Describer {
         let name =
             |names: &HashMap<u32, String>, id: u32| names.get(&id).cloned().unwrap_or_else(|| id.to_string());
         let target = metadata.is_symlink().then(|| fs::canonicalize(path).ok()).flatten();
-        let mut xattrs = ops::xattrs(path).unwrap_or_default().xattrs;
+        let mut xattrs = xattrs(path).unwrap_or_default().xattrs;
         xattrs.retain(|xattr| xattr.name.starts_with(b"user."));
         let path = tidied(path);
         let details = FileDetails {
@@ -44,7 +44,7 @@ impl Describer {
             xattrs,
             path: path.clone().into_os_string().into_vec(),
         };
-        Ok(FileInfo { details: Some(details), ..ops::info(&path, &metadata) })
+        Ok(FileInfo { details: Some(details), ..file_info(&path, &metadata) })
     }
 }
 

@@ -13,11 +13,9 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{lgetxattr, llistxattr, major, minor};
 
 use super::changes::{Layers, walk, within};
+use super::metadata::MAX_XATTR_SIZE;
 use crate::job::Pipe;
 use crate::trust;
-
-/// The kernel's limit for a value, and for a list of names.
-const LARGEST_XATTR: usize = 64 << 10;
 
 /// `ca_certificate` is the gateway's, which stays out of the layer.
 pub fn write(layers: &Layers, ca_certificate: &str, pipe: Pipe) -> io::Result<()> {
@@ -66,10 +64,10 @@ fn meta(place: &Path, file: &Metadata) -> io::Result<Meta> {
         mtime: (file.mtime(), file.mtime_nsec() as u32),
         ..Meta::default()
     };
-    let mut names = Vec::with_capacity(LARGEST_XATTR);
+    let mut names = Vec::with_capacity(MAX_XATTR_SIZE);
     llistxattr(place, spare_capacity(&mut names))?;
     for name in names.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
-        let mut value = Vec::with_capacity(LARGEST_XATTR);
+        let mut value = Vec::with_capacity(MAX_XATTR_SIZE);
         lgetxattr(place, name, spare_capacity(&mut value))?;
         meta.xattrs.insert(name.into(), value);
     }

@@ -12,7 +12,8 @@ use rustix::fs::{FallocateFlags, XattrFlags, fallocate, removexattr, setxattr};
 use rustix::io::Errno;
 
 use super::details::Describer;
-use super::{Place, bulk, ops, transfer};
+use super::user::Place;
+use super::{bulk, metadata, write};
 use crate::job::Pipe;
 
 /// A failure leaves what was there before: no file, or the old one.
@@ -24,7 +25,7 @@ pub fn put(place: &Place, options: Put, pipe: &mut Pipe) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => overwrite(path, pipe)?,
         Err(error) => return Err(error),
     }
-    let old = ops::xattrs(path).unwrap_or_default().xattrs;
+    let old = metadata::xattrs(path).unwrap_or_default().xattrs;
     for xattr in old.iter().filter(|xattr| xattr.name.starts_with(&options.xattr_prefix)) {
         removexattr(path, &xattr.name[..])?;
     }
@@ -45,7 +46,7 @@ fn overwrite(path: &Path, pipe: &mut Pipe) -> io::Result<()> {
     while let Some(data) = pipe.receive()? {
         contents.extend_from_slice(&data);
         if contents.len() > WINDOW {
-            return transfer::write(path, &contents, pipe);
+            return write::replace(path, &contents, pipe);
         }
     }
     let mut file = File::options().write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;

@@ -1,11 +1,9 @@
 //! The jobs that move files and trees, each in constant memory.
 
 use std::ffi::OsStr;
-use std::fs::{self, File, Permissions};
+use std::fs;
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use airlock_protocol::archive::{self, Origin};
@@ -13,9 +11,12 @@ use airlock_protocol::guest::Failure;
 use airlock_protocol::guest::file_work::{Kind, Range};
 use airlock_protocol::{CHUNK, Describe};
 use prost::Message;
-use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, accessat, open};
+use rustix::fs::OFlags;
 
-use super::{Place, bulk, details, ops, put, watch};
+use super::metadata::file_info;
+use super::user::Place;
+use super::write::{self, open_now, sync, sync_tree};
+use super::{details, put, watch};
 use crate::job::Pipe;
 
 pub fn run(place: &Place, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
@@ -25,9 +26,9 @@ pub fn run(place: &Place, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
     }
     match work {
         Kind::Read(range) => read(path, range, &mut pipe).describe(format_args!("reading {shown}")),
-        Kind::Write(_) => {
-            write(path, &[], &mut pipe).and_then(|()| sync(path)).describe(format_args!("writing {shown}"))
-        }
+        Kind::Write(_) => write::replace(path, &[], &mut pipe)
+            .and_then(|()| sync(path))
+            .describe(format_args!("writing {shown}")),
         Kind::Put(options) => put::put(place, options, &mut pipe)
             .and_then(|()| sync(path))
             .describe(format_args!("writing {shown}")),
@@ -42,26 +43,6 @@ pub fn run(place: &Place, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
             watch::watch(path, options.recursive, pipe).describe(format_args!("watching {shown}"))
         }
     }
-}
-
-/// An upload that has been acknowledged outlives its VM.
-fn sync(path: &Path) -> io::Result<()> {
-    let is_stored = fs::metadata(path).is_ok_and(|file| file.is_file());
-    match is_stored.then(|| open_now(path, OFlags::RDONLY).ok()).flatten().map(|file| file.sync_all()) {
-        // A file of /proc has nothing to sync.
-        Some(Err(error)) if error.kind() != io::ErrorKind::InvalidInput => Err(error),
-        _ => Ok(()),
-    }
-}
-
-fn sync_tree(path: &Path) -> io::Result<()> {
-    let folder = path.ancestors().find_map(|folder| open_now(folder, OFlags::DIRECTORY).ok());
-    folder.map_or(Ok(()), |folder| Ok(rustix::fs::syncfs(folder)?))
-}
-
-/// Without waiting, so that a FIFO with nobody at its other end can't keep a thread for ever.
-fn open_now(path: &Path, access: OFlags) -> io::Result<File> {
-    Ok(open(path, access | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
 fn read(path: &Path, range: Range, pipe: &mut Pipe) -> io::Result<()> {
@@ -82,36 +63,6 @@ fn read(path: &Path, range: Range, pipe: &mut Pipe) -> io::Result<()> {
     Ok(())
 }
 
-/// `start` is what has been taken from the pipe already.
-pub fn write(path: &Path, start: &[u8], pipe: &mut Pipe) -> io::Result<()> {
-    // Through a link, it is the target that is replaced.
-    let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    let old = fs::metadata(&path).ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) || path.starts_with("/proc") || path.starts_with("/sys")
-    {
-        let mut special = open_now(&path, OFlags::WRONLY)?;
-        special.write_all(start)?;
-        while let Some(data) = pipe.receive()? {
-            special.write_all(&data)?;
-        }
-        return Ok(());
-    }
-    if old.is_some() {
-        // A rename asks only for the folder's permission.
-        accessat(CWD, &path, Access::WRITE_OK, AtFlags::EACCESS)?;
-    }
-    let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    fs::create_dir_all(folder)?;
-    archive::replace_file(open_now(folder, OFlags::PATH)?.as_fd(), name, |file| {
-        bulk::fill(file, start, pipe)?;
-        if let Some(old) = &old {
-            // Only root may, and anyone else's copy is rightly their own.
-            let _ = fchown(&*file, Some(old.uid()), Some(old.gid()));
-        }
-        file.set_permissions(old.as_ref().map_or(Permissions::from_mode(0o644), fs::Metadata::permissions))
-    })
-}
-
 fn list(path: &Path, pipe: Pipe) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(CHUNK, pipe);
     for entry in fs::read_dir(path)? {
@@ -119,7 +70,7 @@ fn list(path: &Path, pipe: Pipe) -> io::Result<()> {
         match entry.metadata() {
             Err(gone) if gone.kind() == io::ErrorKind::NotFound => {}
             metadata => {
-                out.write_all(&ops::info(&entry.path(), &metadata?).encode_length_delimited_to_vec())?
+                out.write_all(&file_info(&entry.path(), &metadata?).encode_length_delimited_to_vec())?
             }
         }
     }

@@ -3,18 +3,15 @@
 mod mounts;
 
 use std::fs::{self, File};
-use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Resource, Rlimit, getpid, setpriority_process, setrlimit};
 
-use crate::identity::IdentityFiles;
+pub use self::mounts::System;
 use crate::link::Transport;
 
 const HIGHEST_PRIORITY: i32 = -20;
-const DEVICE_DEADLINE: Duration = Duration::from_secs(20);
 const TMPFS_MAGIC: i64 = 0x0102_1994;
 const RAMFS_MAGIC: i64 = 0x8584_58f6;
 
@@ -38,15 +35,6 @@ impl Guest {
     pub fn transport(&self) -> Transport {
         self.0
     }
-}
-
-/// What the agent keeps from the boot.
-pub struct System {
-    /// The ext4 under the overlay. Unlike the overlay, it can be frozen.
-    pub disk: OwnedFd,
-    pub identity: IdentityFiles,
-    pub trust: crate::trust::TrustFiles,
-    pub layers: crate::files::changes::Layers,
 }
 
 pub fn boot(_: &Guest) -> Result<System> {
@@ -74,20 +62,4 @@ fn load_modules() -> Result<()> {
         fs::remove_file(module)?;
     }
     Ok(())
-}
-
-/// Waits for the device in a sysfs folder whose `attribute` has `value`, and returns its node.
-pub fn find_device(folder: &str, attribute: &str, value: &str) -> Result<PathBuf> {
-    let start = Instant::now();
-    while start.elapsed() < DEVICE_DEADLINE {
-        for device in fs::read_dir(folder).into_iter().flatten().flatten() {
-            let node = Path::new("/dev").join(device.file_name());
-            let matches = fs::read_to_string(device.path().join(attribute)).is_ok_and(|v| v.trim() == value);
-            if matches && node.exists() {
-                return Ok(node);
-            }
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    bail!("no device in {folder} has {attribute} = {value}; does the kernel have the virtio drivers?")
 }

@@ -2,19 +2,29 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, OpenTreeFlags, mount_move, open_tree};
 
-use super::{System, find_device};
+use crate::device::find_device;
 use crate::files::changes::Layers;
 use crate::identity::IdentityFiles;
 use crate::trust::TrustFiles;
 
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 const NO_EXEC: MountFlags = PLAIN.union(MountFlags::NOEXEC);
+
+/// What the agent keeps from the boot.
+pub struct System {
+    /// The ext4 under the overlay. Unlike the overlay, it can be frozen.
+    pub disk: OwnedFd,
+    pub identity: IdentityFiles,
+    pub trust: TrustFiles,
+    pub layers: Layers,
+}
 
 fn mount(
     source: impl AsRef<Path>,

@@ -7,8 +7,9 @@ use airlock_protocol::guest::{Done, Empty, Failure, FromJob, Open, Opened, ToJob
 use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
 
+use super::handle::Job;
 use super::state::State;
-use super::{Job, Jobs};
+use super::table::Jobs;
 
 /// How long an attachment whose link broke still holds output back, waiting for the host.
 const LEASE_SECONDS: u32 = 120;

@@ -7,7 +7,7 @@ use airlock_protocol::CHUNK;
 use bytes::{Buf, Bytes};
 use tokio::runtime::Handle;
 
-use super::Job;
+use super::handle::Job;
 
 pub struct Pipe {
     pub job: Arc<Job>,

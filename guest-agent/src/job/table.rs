@@ -7,7 +7,7 @@ use airlock_protocol::guest::failure::Kind;
 use airlock_protocol::guest::{Command, Done, Failure, ProcessInfo, ProcessList, Work, work};
 use tokio::sync::watch;
 
-use super::Job;
+use super::handle::Job;
 use super::state::State;
 
 pub const MAX_LIVE_JOBS: usize = 1024;
@@ -88,7 +88,7 @@ impl Jobs {
         let job = Arc::new(Job {
             id: id.into(),
             process,
-            controls: OnceLock::new(),
+            control: OnceLock::new(),
             state: watch::Sender::new(State::new()),
         });
         table.by_id.insert(id.into(), job.clone());

@@ -32,7 +32,7 @@ struct Port {
 
 impl Port {
     fn open(name: &str) -> Result<Self> {
-        let node = crate::init::find_device("/sys/class/virtio-ports", "name", name)?;
+        let node = crate::device::find_device("/sys/class/virtio-ports", "name", name)?;
         let device =
             rustix::fs::open(node, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
         // Tokio takes a hang-up as final, but a port recovers from one. An epoll in between hides it.

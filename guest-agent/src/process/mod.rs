@@ -22,15 +22,12 @@ use tokio::sync::{oneshot, watch};
 use self::cgroup::{Leaf, Workload};
 use self::reaper::Reaper;
 use self::stdio::AgentEnds;
-use crate::job::Job;
+use crate::job::{Job, ProcessControl};
 
 pub struct Runner {
     workload: Workload,
     reaper: Arc<Reaper>,
 }
-
-/// The handles to a process. They work until it ends, so no signal can reach a reused pid.
-pub struct Controls(Weak<Running>);
 
 struct Running {
     pid: Pid,
@@ -46,11 +43,11 @@ impl Runner {
     pub async fn run(self: &Arc<Self>, job: &Job, command: Command) -> Result<Exit, Failure> {
         let (terminal, timeout_ms) = (command.terminal.is_some(), command.timeout_ms);
         let runner = self.clone();
-        let (leaf, pid, status, ends) = crate::blocking(move || runner.start(&command)).await?;
+        let (leaf, pid, status, ends) = crate::blocking::run(move || runner.start(&command)).await?;
 
         let master = terminal.then(|| ends.stdout.try_clone().ok()).flatten();
         let running = Arc::new(Running { pid, cgroup: leaf.path.clone(), terminal: master });
-        let _ = job.controls.set(Controls(Arc::downgrade(&running)));
+        let _ = job.control.set(Arc::<Running>::downgrade(&running));
         job.started(pid.as_raw_pid() as u32);
 
         let exited = watch::Sender::new(false);
@@ -128,7 +125,7 @@ impl Runner {
     }
 }
 
-impl Running {
+impl ProcessControl for Running {
     fn signal(&self, signal: i32) -> io::Result<()> {
         let tree_killed =
             signal == libc::SIGKILL && std::fs::write(self.cgroup.join("cgroup.kill"), "1").is_ok();
@@ -137,10 +134,14 @@ impl Running {
             _ => Ok(()),
         }
     }
+
+    fn resize(&self, size: TerminalSize) -> Option<io::Result<()>> {
+        self.terminal.as_ref().map(|master| stdio::resize(master, size))
+    }
 }
 
-fn running(job: &Job) -> Result<Arc<Running>, Failure> {
-    let running = job.controls.get().and_then(|controls| controls.0.upgrade());
+fn running(job: &Job) -> Result<Arc<dyn ProcessControl>, Failure> {
+    let running = job.control.get().and_then(Weak::upgrade);
     running.ok_or_else(|| Failure::new(Kind::NotFound, format!("process {} is not running", job.id)))
 }
 
@@ -149,8 +150,8 @@ pub fn signal(job: &Job, signal: i32) -> Result<(), Failure> {
 }
 
 pub fn resize(job: &Job, size: TerminalSize) -> Result<(), Failure> {
-    match &running(job)?.terminal {
-        Some(master) => stdio::resize(master, size).describe("resizing the terminal"),
+    match running(job)?.resize(size) {
+        Some(result) => result.describe("resizing the terminal"),
         None => Err(Failure::new(Kind::Invalid, format!("process {} has no terminal", job.id))),
     }
 }

@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -7,11 +8,16 @@ use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType, Header};
 
-use super::root_name;
 use crate::Describe;
 use crate::guest::Failure;
 
 const BLOCK: u64 = 512;
+
+/// The name of the first entry when `source` is packed. "." stands for a folder's contents alone.
+pub fn root_name(source: &Path) -> &OsStr {
+    let contents_only = source.as_os_str().as_bytes().ends_with(b"/.");
+    source.file_name().filter(|_| !contents_only).unwrap_or(".".as_ref())
+}
 
 /// Visits a tree in order, each folder before what it holds. Only `source` itself is ever followed.
 fn walk(

@@ -9,7 +9,8 @@ use rustix::fs::{self as at, AtFlags, FileType, Mode, OFlags, ResolveFlags, Time
 use rustix::io::Errno;
 use tar::{Entry, EntryType};
 
-use super::{each_entry, replace_file};
+use super::entries::each_entry;
+use super::replace::replace_file;
 use crate::guest::Failure;
 use crate::{CHUNK, Describe};
 

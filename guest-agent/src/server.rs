@@ -1,0 +1,38 @@
+//! Serves gRPC on the control link.
+
+use airlock_protocol::guest::guest_server::GuestServer;
+use airlock_protocol::{CHUNK, CONNECTION_WINDOW, CONTROL_PORT, STREAM_WINDOW};
+use anyhow::Result;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use tokio::task::JoinHandle;
+
+use crate::link::{self, Io, Transport};
+use crate::service::Agent;
+
+pub async fn serve(transport: Transport, agent: Agent) -> Result<()> {
+    let mut current = Current { server: GuestServer::new(agent), link: None };
+    link::accept(transport, CONTROL_PORT, "control", |link| current.replace(link)).await
+}
+
+/// The host keeps one link, so a new one ends the old, and frees all that waited on it.
+struct Current {
+    server: GuestServer<Agent>,
+    link: Option<JoinHandle<hyper::Result<()>>>,
+}
+
+impl Current {
+    fn replace(&mut self, io: Box<dyn Io>) {
+        let connection = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .max_frame_size(CHUNK as u32)
+            .max_concurrent_streams(None)
+            .max_pending_accept_reset_streams(crate::job::MAX_LIVE_JOBS)
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(io), TowerToHyperService::new(self.server.clone()));
+        if let Some(old) = self.link.replace(tokio::spawn(connection)) {
+            old.abort();
+        }
+    }
+}
