@@ -5,10 +5,14 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::Duration;
 
 use airlock_protocol::guest::Identity;
 use anyhow::Context;
-use rustix::time::{ClockId, Timespec, clock_settime};
+use nix::mount::{MsFlags, mount};
+use nix::sys::time::TimeSpec;
+use nix::time::{ClockId, clock_settime};
+use nix::unistd::sethostname;
 
 const OWN_ADDRESS: &str = "127.0.1.1\t";
 
@@ -51,15 +55,16 @@ impl IdentityFiles {
                 let _ = fs::remove_file(target);
                 File::create(target).with_context(|| format!("making {target}"))?;
             }
-            rustix::mount::mount_bind(format!("/proc/self/fd/{}", file.as_raw_fd()), target)
+            let source = format!("/proc/self/fd/{}", file.as_raw_fd());
+            mount(Some(source.as_str()), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
+                .map_err(io::Error::from)
                 .with_context(|| format!("mounting {target}"))?;
         }
         Ok(())
     }
 
     pub fn set_clock(&self, unix_nanos: u64) -> io::Result<()> {
-        let (tv_sec, tv_nsec) = ((unix_nanos / 1_000_000_000) as i64, (unix_nanos % 1_000_000_000) as i64);
-        Ok(clock_settime(ClockId::Realtime, Timespec { tv_sec, tv_nsec })?)
+        Ok(clock_settime(ClockId::CLOCK_REALTIME, TimeSpec::from_duration(Duration::from_nanos(unix_nanos)))?)
     }
 
     pub fn bind(&self, identity: &Identity) -> io::Result<()> {
@@ -70,7 +75,7 @@ impl IdentityFiles {
             return Ok(());
         }
         bound.clone_from(&identity.hostname);
-        rustix::system::sethostname(identity.hostname.as_bytes())?;
+        sethostname(&identity.hostname)?;
         replace(&self.hostname, &format!("{}\n", identity.hostname))?;
         replace(&self.machine_id, &format!("{}\n", identity.machine_id))?;
         let mut hosts = vec![0; self.hosts.metadata()?.len() as usize];

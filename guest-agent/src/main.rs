@@ -23,7 +23,8 @@ mod tunnel;
 
 use std::process::ExitCode;
 
-use rustix::system::{RebootCommand, reboot};
+use nix::sys::reboot::{RebootMode, reboot};
+use nix::sys::termios::tcdrain;
 
 fn main() -> ExitCode {
     let Some(guest) = init::Guest::detect() else {
@@ -34,8 +35,8 @@ fn main() -> ExitCode {
         eprintln!("airlock-guest-agent: {error:#}");
     }
     // The VMM exits on a restart, and leaves that line as the console's last.
-    let _ = rustix::termios::tcdrain(std::io::stderr());
-    let _ = reboot(RebootCommand::Restart);
+    let _ = tcdrain(std::io::stderr());
+    let _ = reboot(RebootMode::RB_AUTOBOOT);
     ExitCode::FAILURE
 }
 

@@ -47,7 +47,7 @@ impl Quiescer {
         std::thread::Builder::new().spawn(move || {
             for (order, done) in orders {
                 let outcome = match order {
-                    DiskOrder::Flush => rustix::fs::syncfs(&disk).map_err(Into::into),
+                    DiskOrder::Flush => nix::unistd::syncfs(&disk).map_err(Into::into),
                     DiskOrder::Freeze => set_frozen(&disk, true),
                     DiskOrder::Thaw => set_frozen(&disk, false),
                 };

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use airlock_protocol::guest::Stats;
+use nix::sys::statvfs::fstatvfs;
 
 use crate::process::cgroup::{WORKLOAD, field};
 
@@ -12,11 +13,9 @@ use crate::process::cgroup::{WORKLOAD, field};
 const MICROS_PER_TICK: u64 = 10_000;
 
 pub fn read(disk: impl AsFd) -> io::Result<Stats> {
-    let (cpu, memory, disk) = (
-        fs::read_to_string("/proc/stat")?,
-        fs::read_to_string("/proc/meminfo")?,
-        rustix::fs::fstatvfs(disk)?,
-    );
+    let cpu = fs::read_to_string("/proc/stat")?;
+    let memory = fs::read_to_string("/proc/meminfo")?;
+    let disk = fstatvfs(disk)?;
     let ticks: Vec<u64> = cpu.split_whitespace().skip(1).map_while(|ticks| ticks.parse().ok()).collect();
     // User, nice, system, irq and softirq.
     let busy: u64 = [0, 1, 2, 5, 6].iter().filter_map(|&column| ticks.get(column)).sum();
@@ -26,8 +25,8 @@ pub fn read(disk: impl AsFd) -> io::Result<Stats> {
         memory_used_bytes: total.saturating_sub(available),
         memory_total_bytes: total,
         memory_cached_bytes: field(&memory, "Cached:").unwrap_or(0) << 10,
-        disk_used_bytes: (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
-        disk_total_bytes: disk.f_blocks * disk.f_frsize,
+        disk_used_bytes: (disk.blocks() - disk.blocks_free()) * disk.fragment_size(),
+        disk_total_bytes: disk.blocks() * disk.fragment_size(),
         processes: fs::read_to_string(format!("{WORKLOAD}/pids.current"))?.trim().parse().unwrap_or(0),
     })
 }

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 
-use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 use crate::job::Pipe;
 
@@ -15,7 +15,7 @@ const RUN: usize = 1 << 20;
 
 /// Writes `start`, then all that the pipe brings.
 pub fn fill(file: &mut File, start: &[u8], pipe: &mut Pipe) -> io::Result<()> {
-    let flags = fcntl_getfl(&file)?;
+    let flags = OFlag::from_bits_retain(fcntl(&file, FcntlArg::F_GETFL)?);
     let mut buffer = Vec::<u8>::with_capacity(ALIGNMENT + RUN);
     let padding = buffer.as_ptr().align_offset(ALIGNMENT);
     buffer.resize(padding, 0);
@@ -23,7 +23,7 @@ pub fn fill(file: &mut File, start: &[u8], pipe: &mut Pipe) -> io::Result<()> {
         while let Some((last, rest)) = data.split_at_checked(padding + RUN - buffer.len()) {
             buffer.extend_from_slice(last);
             // A file system that refuses takes the run through its cache.
-            let _ = fcntl_setfl(&file, flags | OFlags::DIRECT);
+            let _ = fcntl(&file, FcntlArg::F_SETFL(flags | OFlag::O_DIRECT));
             file.write_all(&buffer[padding..])?;
             buffer.truncate(padding);
             data = rest;
@@ -35,6 +35,6 @@ pub fn fill(file: &mut File, start: &[u8], pipe: &mut Pipe) -> io::Result<()> {
     while let Some(data) = pipe.receive()? {
         take(&data)?;
     }
-    fcntl_setfl(&file, flags)?;
+    fcntl(&file, FcntlArg::F_SETFL(flags))?;
     file.write_all(&buffer[padding..])
 }

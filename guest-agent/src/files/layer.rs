@@ -9,8 +9,9 @@ use std::path::Path;
 
 use airlock_protocol::CHUNK;
 use airlock_protocol::archive::layer::{Body, Meta, Writer};
+use nix::sys::stat::{major, minor};
 use rustix::buffer::spare_capacity;
-use rustix::fs::{lgetxattr, llistxattr, major, minor};
+use rustix::fs::{lgetxattr, llistxattr};
 
 use super::changes::{Layers, walk, within};
 use super::metadata::MAX_XATTR_SIZE;
@@ -35,7 +36,9 @@ pub fn write(layers: &Layers, ca_certificate: &str, pipe: Pipe) -> io::Result<()
                 }
             }
         }
-        let (kind, major, minor) = (file.file_type(), major(file.rdev()), minor(file.rdev()));
+        let kind = file.file_type();
+        let major = major(file.rdev()) as u32;
+        let minor = minor(file.rdev()) as u32;
         let body = if let Some(roots) = trust::without_ca(path, &place, file, ca_certificate) {
             Body::File(roots.len() as u64, &mut io::Cursor::new(roots))
         } else if kind.is_file() {

@@ -7,9 +7,10 @@ use std::path::Path;
 
 use airlock_protocol::WINDOW;
 use airlock_protocol::guest::file_work::Put;
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
 use prost::Message;
-use rustix::fs::{FallocateFlags, XattrFlags, fallocate, removexattr, setxattr};
-use rustix::io::Errno;
+use rustix::fs::{XattrFlags, removexattr, setxattr};
 
 use super::details::Describer;
 use super::user::Place;
@@ -51,8 +52,10 @@ fn overwrite(path: &Path, pipe: &mut Pipe) -> io::Result<()> {
     }
     let mut file = File::options().write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     let (old, len) = (file.metadata()?, contents.len() as u64);
-    if len > old.len() && fallocate(&file, FallocateFlags::KEEP_SIZE, 0, len) == Err(Errno::NOSPC) {
-        return Err(Errno::NOSPC.into());
+    if len > old.len()
+        && fallocate(&file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, len as i64) == Err(Errno::ENOSPC)
+    {
+        return Err(Errno::ENOSPC.into());
     }
     file.write_all(&contents)?;
     if old.is_file() && len < old.len() { file.set_len(len) } else { Ok(()) }

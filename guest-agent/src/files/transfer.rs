@@ -10,8 +10,8 @@ use airlock_protocol::archive::{self, Origin};
 use airlock_protocol::guest::Failure;
 use airlock_protocol::guest::file_work::{Kind, Range};
 use airlock_protocol::{CHUNK, Describe};
+use nix::fcntl::OFlag;
 use prost::Message;
-use rustix::fs::OFlags;
 
 use super::metadata::file_info;
 use super::user::Place;
@@ -46,7 +46,7 @@ pub fn run(place: &Place, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
 }
 
 fn read(path: &Path, range: Range, pipe: &mut Pipe) -> io::Result<()> {
-    let mut file = open_now(path, OFlags::RDONLY)?;
+    let mut file = open_now(path, OFlag::O_RDONLY)?;
     if range.offset > 0 {
         file.seek(SeekFrom::Start(range.offset))?;
     }

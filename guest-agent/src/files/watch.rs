@@ -1,37 +1,35 @@
 //! Reports changes under a folder, by inotify.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::io::{self, Write};
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use airlock_protocol::guest::Change;
 use airlock_protocol::guest::change::Kind;
+use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 use prost::Message;
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use rustix::io::Errno;
 use tokio::io::Interest;
 
 use crate::job::Pipe;
 
-const KINDS: [(ReadFlags, Kind); 6] = [
-    (ReadFlags::CREATE, Kind::Created),
-    (ReadFlags::MOVED_TO, Kind::Created),
-    (ReadFlags::MODIFY, Kind::Written),
-    (ReadFlags::DELETE, Kind::Removed),
-    (ReadFlags::MOVED_FROM, Kind::Renamed),
-    (ReadFlags::ATTRIB, Kind::Attributes),
+const KINDS: [(AddWatchFlags, Kind); 6] = [
+    (AddWatchFlags::IN_CREATE, Kind::Created),
+    (AddWatchFlags::IN_MOVED_TO, Kind::Created),
+    (AddWatchFlags::IN_MODIFY, Kind::Written),
+    (AddWatchFlags::IN_DELETE, Kind::Removed),
+    (AddWatchFlags::IN_MOVED_FROM, Kind::Renamed),
+    (AddWatchFlags::IN_ATTRIB, Kind::Attributes),
 ];
 
 struct Watcher<'a> {
     root: &'a Path,
     recursive: bool,
-    inotify: &'a OwnedFd,
+    inotify: &'a Inotify,
     /// Relative to the root, by watch descriptor.
-    folders: HashMap<i32, PathBuf>,
+    folders: HashMap<WatchDescriptor, PathBuf>,
     unsent: Vec<u8>,
 }
 
@@ -39,33 +37,38 @@ struct Watcher<'a> {
 pub fn watch(root: &Path, recursive: bool, mut pipe: Pipe) -> io::Result<()> {
     let runtime = pipe.runtime.clone();
     let _entered = runtime.enter();
-    let inotify = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC)?;
-    let inotify = airlock_protocol::readiness::watch(inotify, Interest::READABLE)?;
+    let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
+    let readiness =
+        airlock_protocol::readiness::watch(inotify.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
     let mut watcher =
-        Watcher { root, recursive, inotify: inotify.get_ref(), folders: HashMap::new(), unsent: Vec::new() };
+        Watcher { root, recursive, inotify: &inotify, folders: HashMap::new(), unsent: Vec::new() };
     watcher.add(PathBuf::new(), false)?;
     pipe.job.started(0);
 
-    let mut buffer = [MaybeUninit::uninit(); 16 << 10];
-    let mut events = inotify::Reader::new(inotify.get_ref(), &mut buffer);
-    let (mut is_asked, mut takes_input) = (false, true);
+    let mut caught_up_requested = false;
+    let mut input_open = true;
     while !watcher.folders.is_empty() {
-        match events.next() {
-            Ok(event) => watcher.note(&event)?,
-            Err(Errno::AGAIN) if std::mem::take(&mut is_asked) => watcher.report(Kind::CaughtUp, Path::new("")),
-            Err(Errno::AGAIN) => pipe.wait_for(async {
+        match inotify.read_events() {
+            Ok(events) => watcher.handle_events(events)?,
+            Err(Errno::EAGAIN) if caught_up_requested => {
+                caught_up_requested = false;
+                watcher.report(Kind::CaughtUp, Path::new(""));
+            }
+            Err(Errno::EAGAIN) => pipe.wait_for(async {
                 tokio::select! {
-                    ready = inotify.readable() => ready.map(|mut ready| ready.clear_ready()),
-                    input = pipe.job.read(), if takes_input => input.map(|input| [is_asked, takes_input] = [input.is_some(); 2]),
+                    ready = readiness.readable() => ready?.clear_ready(),
+                    input = pipe.job.read(), if input_open => match input? {
+                        Some(_) => caught_up_requested = true,
+                        None => input_open = false,
+                    },
                 }
+                io::Result::Ok(())
             })??,
             Err(error) => return Err(error.into()),
         }
-        if events.is_buffer_empty() {
-            pipe.write_all(&std::mem::take(&mut watcher.unsent))?;
-        }
+        pipe.write_all(&std::mem::take(&mut watcher.unsent))?;
     }
-    pipe.write_all(&watcher.unsent)
+    Ok(())
 }
 
 impl Watcher<'_> {
@@ -76,15 +79,13 @@ impl Watcher<'_> {
 
     /// A `new` folder may have been filled before its watch began, so what it holds is reported.
     fn add(&mut self, folder: PathBuf, new: bool) -> io::Result<()> {
-        let events = KINDS
-            .iter()
-            .fold(WatchFlags::ONLYDIR, |all, (flag, _)| all | WatchFlags::from_bits_retain(flag.bits()));
+        let events = KINDS.iter().fold(AddWatchFlags::IN_ONLYDIR, |all, (flag, _)| all | *flag);
         let mut pending = vec![folder];
         while let Some(folder) = pending.pop() {
             let path = self.root.join(&folder);
-            let descriptor = match inotify::add_watch(self.inotify, &path, events) {
-                Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) if !self.folders.is_empty() => continue,
-                Err(Errno::NOSPC) => {
+            let descriptor = match self.inotify.add_watch(&path, events) {
+                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES) if !self.folders.is_empty() => continue,
+                Err(Errno::ENOSPC) => {
                     return Err(io::Error::other("too many folders; raise fs.inotify.max_user_watches"));
                 }
                 descriptor => descriptor?,
@@ -101,28 +102,38 @@ impl Watcher<'_> {
         Ok(())
     }
 
-    fn note(&mut self, event: &inotify::Event<'_>) -> io::Result<()> {
-        let flags = event.events();
-        if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
+    fn handle_events(&mut self, events: Vec<InotifyEvent>) -> io::Result<()> {
+        for event in events {
+            if self.folders.is_empty() {
+                break;
+            }
+            self.handle_event(event)?;
+        }
+        Ok(())
+    }
+
+    fn handle_event(&mut self, event: InotifyEvent) -> io::Result<()> {
+        let flags = event.mask;
+        if flags.contains(AddWatchFlags::IN_Q_OVERFLOW) {
             return Err(io::Error::other(
                 "changes came faster than they were read, and some were lost; watch again",
             ));
         }
-        if flags.contains(ReadFlags::IGNORED) {
-            self.folders.remove(&event.wd());
+        if flags.contains(AddWatchFlags::IN_IGNORED) {
+            self.folders.remove(&event.wd);
         }
-        let Some((folder, name)) = self.folders.get(&event.wd()).zip(event.file_name()) else {
+        let Some((folder, name)) = self.folders.get(&event.wd).zip(event.name) else {
             return Ok(());
         };
         let Some(&(_, kind)) = KINDS.iter().find(|(flag, _)| flags.contains(*flag)) else { return Ok(()) };
-        let path = folder.join(OsStr::from_bytes(name.to_bytes()));
+        let path = folder.join(name);
         self.report(kind, &path);
         match kind {
-            _ if !self.recursive || !flags.contains(ReadFlags::ISDIR) => {}
+            _ if !self.recursive || !flags.contains(AddWatchFlags::IN_ISDIR) => {}
             Kind::Created => self.add(path, true)?,
             Kind::Renamed => {
                 for (descriptor, _) in self.folders.extract_if(|_, folder| folder.starts_with(&path)) {
-                    let _ = inotify::remove_watch(self.inotify, descriptor);
+                    let _ = self.inotify.rm_watch(descriptor);
                 }
             }
             _ => {}

@@ -3,17 +3,23 @@
 mod mounts;
 
 use std::fs::{self, File};
+use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use rustix::process::{Resource, Rlimit, getpid, setpriority_process, setrlimit};
+use nix::errno::Errno;
+use nix::kmod::{ModuleInitFlags, finit_module};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::statfs::{FsType, TMPFS_MAGIC, statfs};
+use rustix::process::setpriority_process;
 
 pub use self::mounts::System;
 use crate::link::Transport;
 
 const HIGHEST_PRIORITY: i32 = -20;
-const TMPFS_MAGIC: i64 = 0x0102_1994;
-const RAMFS_MAGIC: i64 = 0x8584_58f6;
+const OPEN_FILES_SOFT_LIMIT: u64 = 1 << 16;
+const OPEN_FILES_HARD_LIMIT: u64 = 1 << 20;
+const RAMFS_MAGIC: FsType = FsType(0x8584_58f6);
 
 /// Proof that this process is a guest's init. All that mounts, freezes or sets a clock stems from it.
 pub struct Guest(Transport);
@@ -26,10 +32,10 @@ impl Guest {
             "serial" => Transport::Serial,
             _ => return None,
         };
-        let in_initramfs = matches!(rustix::fs::statfs("/").ok()?.f_type, TMPFS_MAGIC | RAMFS_MAGIC)
+        let in_initramfs = matches!(statfs("/").ok()?.filesystem_type(), TMPFS_MAGIC | RAMFS_MAGIC)
             && Path::new("/init").is_file()
             && !Path::new("/proc/self").exists();
-        (getpid().is_init() && in_initramfs).then_some(Self(transport))
+        (std::process::id() == 1 && in_initramfs).then_some(Self(transport))
     }
 
     pub fn transport(&self) -> Transport {
@@ -42,7 +48,8 @@ pub fn boot(_: &Guest) -> Result<System> {
     load_modules()?;
     let system = mounts::switch_root()?;
     crate::ioctl::bring_up("lo").context("starting the loopback interface")?;
-    setrlimit(Resource::Nofile, Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) })?;
+    setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES_SOFT_LIMIT, OPEN_FILES_HARD_LIMIT)
+        .map_err(io::Error::from)?;
     // A reader that preempted the agent at every packet would cost a download a third of its rate.
     setpriority_process(None, HIGHEST_PRIORITY)?;
     Ok(system)
@@ -54,10 +61,10 @@ fn load_modules() -> Result<()> {
     let mut modules = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     modules.sort();
     for module in modules {
-        match rustix::system::finit_module(File::open(&module)?, c"", 0) {
+        match finit_module(File::open(&module)?, c"", ModuleInitFlags::empty()) {
             // A driver for a CPU feature that this CPU lacks refuses with ENODEV.
-            Ok(()) | Err(rustix::io::Errno::EXIST | rustix::io::Errno::NODEV) => {}
-            Err(error) => bail!("loading {}: {error}", module.display()),
+            Ok(()) | Err(Errno::EEXIST | Errno::ENODEV) => {}
+            Err(error) => bail!("loading {}: {}", module.display(), io::Error::from(error)),
         }
         fs::remove_file(module)?;
     }

@@ -2,20 +2,23 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::mount::{MountFlags, OpenTreeFlags, mount_move, open_tree};
+use nix::mount::MsFlags;
+use nix::unistd::chroot;
+use rustix::mount::{OpenTreeFlags, open_tree};
 
 use crate::device::find_device;
 use crate::files::changes::Layers;
 use crate::identity::IdentityFiles;
 use crate::trust::TrustFiles;
 
-const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
-const NO_EXEC: MountFlags = PLAIN.union(MountFlags::NOEXEC);
+const PLAIN: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+const NO_EXEC: MsFlags = PLAIN.union(MsFlags::MS_NOEXEC);
 
 /// What the agent keeps from the boot.
 pub struct System {
@@ -26,21 +29,16 @@ pub struct System {
     pub layers: Layers,
 }
 
-fn mount(
-    source: impl AsRef<Path>,
-    target: &str,
-    kind: &str,
-    flags: MountFlags,
-    options: &CStr,
-) -> Result<()> {
+fn mount(source: impl AsRef<Path>, target: &str, kind: &str, flags: MsFlags, options: &CStr) -> Result<()> {
     fs::create_dir_all(target).with_context(|| format!("making {target}"))?;
-    rustix::mount::mount(source.as_ref(), target, kind, flags, options)
+    nix::mount::mount(Some(source.as_ref()), target, Some(kind), flags, Some(options))
+        .map_err(io::Error::from)
         .with_context(|| format!("mounting {kind} on {target}"))
 }
 
 /// What finding the disks needs.
 pub fn early() -> Result<()> {
-    mount("dev", "/dev", "devtmpfs", MountFlags::NOSUID, c"mode=755")?;
+    mount("dev", "/dev", "devtmpfs", MsFlags::MS_NOSUID, c"mode=755")?;
     mount("sys", "/sys", "sysfs", NO_EXEC, c"")
 }
 
@@ -48,14 +46,14 @@ pub fn switch_root() -> Result<System> {
     // The VMMs number their drives differently, but only the image is read-only.
     let image = find_device("/sys/block", "ro", "1")?;
     let disk = find_device("/sys/block", "ro", "0")?;
-    mount(image, "/image", "erofs", MountFlags::RDONLY, c"")?;
-    mount(disk, "/disk", "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+    mount(image, "/image", "erofs", MsFlags::MS_RDONLY, c"")?;
+    mount(disk, "/disk", "ext4", MsFlags::MS_NOATIME, c"noinit_itable")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     mount("trust", "/trust", "tmpfs", PLAIN, c"size=16m,mode=755")?;
     let trust = TrustFiles::create(Path::new("/image"), Path::new("/trust"));
     let layers = c"lowerdir=/trust:/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
-    mount("overlay", "/new-root", "overlay", MountFlags::NOATIME, layers)?;
+    mount("overlay", "/new-root", "overlay", MsFlags::MS_NOATIME, layers)?;
     mount("identity", "/identity", "tmpfs", NO_EXEC, c"size=4m")?;
     let identity = IdentityFiles::create(Path::new("/identity"))?;
     let disk = File::open("/disk")?.into();
@@ -68,14 +66,16 @@ pub fn switch_root() -> Result<System> {
         Layers { merged, lower: File::open("/image")?.into(), upper: File::open("/disk/upper")?.into() };
 
     std::env::set_current_dir("/new-root")?;
-    mount_move(".", "/").context("moving the root")?;
-    rustix::process::chroot(".")?;
+    nix::mount::mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>)
+        .map_err(io::Error::from)
+        .context("moving the root")?;
+    chroot(".").map_err(io::Error::from)?;
     std::env::set_current_dir("/")?;
 
     early()?;
     mount("proc", "/proc", "proc", NO_EXEC, c"")?;
     let terminals = c"gid=5,mode=620,ptmxmode=666";
-    mount("devpts", "/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, terminals)?;
+    mount("devpts", "/dev/pts", "devpts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, terminals)?;
     mount("shm", "/dev/shm", "tmpfs", PLAIN, c"mode=1777")?;
     // Without favordynmods, each move into a cgroup waits out an RCU grace period.
     mount("cgroup2", "/sys/fs/cgroup", "cgroup2", NO_EXEC, c"favordynmods")?;

@@ -10,9 +10,11 @@ use std::task::{Context, Poll, ready};
 use airlock_protocol::serial::{Decoder, Received};
 use anyhow::Result;
 use bytes::Bytes;
-use rustix::event::epoll::{self, EventFlags};
-use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::stat::Mode;
+use nix::sys::uio::readv;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::sync::mpsc;
@@ -33,22 +35,22 @@ struct Port {
 impl Port {
     fn open(name: &str) -> Result<Self> {
         let node = crate::device::find_device("/sys/class/virtio-ports", "name", name)?;
-        let device =
-            rustix::fs::open(node, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+        let device = open(&node, OFlag::O_RDWR | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty())
+            .map_err(io::Error::from)?;
         // Tokio takes a hang-up as final, but a port recovers from one. An epoll in between hides it.
-        let watch = |event: EventFlags| -> io::Result<AsyncFd<OwnedFd>> {
-            let inner = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            epoll::add(&inner, &device, epoll::EventData::new_u64(0), event)?;
-            airlock_protocol::readiness::watch(inner, Interest::READABLE)
+        let watch = |event: EpollFlags| -> io::Result<AsyncFd<OwnedFd>> {
+            let inner = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+            inner.add(&device, EpollEvent::new(event, 0))?;
+            airlock_protocol::readiness::watch(inner.0, Interest::READABLE)
         };
-        Ok(Self { readable: watch(EventFlags::IN)?, writable: watch(EventFlags::OUT)?, device })
+        Ok(Self { readable: watch(EpollFlags::EPOLLIN)?, writable: watch(EpollFlags::EPOLLOUT)?, device })
     }
 
     async fn read(&self, pages: &mut Pages) -> io::Result<usize> {
         loop {
             let mut guard = self.readable.readable().await?;
-            match rustix::io::readv(&self.device, &mut pages.each_mut().map(|page| IoSliceMut::new(page))) {
-                Ok(0) | Err(Errno::AGAIN) => guard.clear_ready(),
+            match readv(&self.device, &mut pages.each_mut().map(|page| IoSliceMut::new(page))) {
+                Ok(0) | Err(Errno::EAGAIN) => guard.clear_ready(),
                 result => return Ok(result?),
             }
         }
@@ -56,12 +58,12 @@ impl Port {
 
     fn poll_write(&self, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         loop {
-            match rustix::io::write(&self.device, data) {
+            match nix::unistd::write(&self.device, data) {
                 // The driver needs one run of kernel memory for each write.
-                Err(Errno::NOMEM) if data.len() > PAGE => {
+                Err(Errno::ENOMEM) if data.len() > PAGE => {
                     return self.poll_write(cx, &data[..PAGE]);
                 }
-                Err(Errno::AGAIN) => ready!(self.writable.poll_read_ready(cx))?.clear_ready(),
+                Err(Errno::EAGAIN) => ready!(self.writable.poll_read_ready(cx))?.clear_ready(),
                 result => return Poll::Ready(Ok(result?)),
             }
         }

@@ -9,8 +9,9 @@ use std::os::fd::OwnedFd;
 use airlock_protocol::net::{self, GUEST, MTU, StackId};
 use anyhow::{Context, Result};
 use bytes::BytesMut;
-use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::sync::mpsc;
@@ -25,13 +26,13 @@ const BATCH: usize = 64 << 10;
 
 /// Makes the device, and the default route through it.
 pub fn create_device() -> Result<OwnedFd> {
-    let device =
-        rustix::fs::open("/dev/net/tun", OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
-            .context("opening /dev/net/tun")?;
+    let device = open("/dev/net/tun", OFlag::O_RDWR | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty())
+        .map_err(io::Error::from)
+        .context("opening /dev/net/tun")?;
     ioctl::create_tun(&device, INTERFACE).context("making the TUN device")?;
     // It fails on a kernel without IPv6, where it isn't needed.
     let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{INTERFACE}/disable_ipv6"), "1");
-    ioctl::route_all_through(INTERFACE, GUEST, MTU).context("setting up the TUN device")?;
+    ioctl::configure_default_interface(INTERFACE, GUEST, MTU).context("setting up the TUN device")?;
     Ok(device)
 }
 
@@ -79,7 +80,7 @@ impl Tun {
 
     /// It fails only if root has taken the device down, and then the packet is rightly lost.
     fn deliver(&self, packet: &[u8]) {
-        let _ = rustix::io::write(self.device.get_ref(), packet);
+        let _ = nix::unistd::write(self.device.get_ref(), packet);
     }
 
     async fn receive(&self, mut link: impl AsyncRead + Unpin) -> io::Result<()> {
@@ -101,12 +102,12 @@ impl Tun {
         loop {
             let mut ready = self.device.readable().await?;
             while wire.len() < BATCH {
-                match rustix::io::read(self.device.get_ref(), &mut packet[..]) {
+                match nix::unistd::read(self.device.get_ref(), &mut packet[..]) {
                     Ok(len) => {
                         self.connections.borrow_mut().note_sent(&packet[..len]);
                         net::put_packet(&mut wire, len, |out| out.copy_from_slice(&packet[..len]));
                     }
-                    Err(Errno::AGAIN) => {
+                    Err(Errno::EAGAIN) => {
                         ready.clear_ready();
                         break;
                     }

@@ -6,8 +6,9 @@ use std::os::fd::AsFd;
 use airlock_protocol::Describe;
 use airlock_protocol::guest::failure::Kind;
 use airlock_protocol::guest::{Command, Failure};
-use rustix::io::Errno;
-use rustix::process::{Gid, Pid, Uid};
+use nix::errno::Errno;
+use nix::unistd::Pid;
+use rustix::process::{Gid, Uid};
 
 use super::cgroup::Leaf;
 use super::spawn::{Failed, Plan, spawn};
@@ -51,7 +52,7 @@ pub fn launch(command: &Command, leaf: &Leaf) -> Result<(Pid, AgentEnds), Failur
         Err(Failed::Folder(error)) => Err(error)
             .describe(format_args!("can't work in {}", String::from_utf8_lossy(&folders[0])))
             .map_err(retag(Kind::Invalid)),
-        Err(Failed::Exec(Errno::NOENT)) => {
+        Err(Failed::Exec(Errno::ENOENT)) => {
             Err(Failure::new(Kind::CommandNotFound, format!("{program}: command not found")))
         }
         Err(Failed::Exec(error)) => {

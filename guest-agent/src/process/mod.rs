@@ -16,7 +16,8 @@ use airlock_protocol::Describe;
 use airlock_protocol::guest::exit::Cause;
 use airlock_protocol::guest::failure::Kind;
 use airlock_protocol::guest::{Command, Exit, Failure, TerminalSize};
-use rustix::process::{Pid, WaitStatus};
+use nix::unistd::Pid;
+use rustix::process::WaitStatus;
 use tokio::sync::{oneshot, watch};
 
 use self::cgroup::{Leaf, Workload};
@@ -48,7 +49,7 @@ impl Runner {
         let master = terminal.then(|| ends.stdout.try_clone().ok()).flatten();
         let running = Arc::new(Running { pid, cgroup: leaf.path.clone(), terminal: master });
         let _ = job.control.set(Arc::<Running>::downgrade(&running));
-        job.started(pid.as_raw_pid() as u32);
+        job.started(pid.as_raw() as u32);
 
         let exited = watch::Sender::new(false);
         let after_exit = async || drop(exited.subscribe().wait_for(|&exited| exited).await);

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
+use nix::unistd::Pid;
+use rustix::process::{WaitOptions, WaitStatus, wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
@@ -26,8 +27,9 @@ impl Reaper {
         let shared = reaper.clone();
         tokio::spawn(async move {
             while exits.recv().await.is_some() {
+                // nix's `waitpid` would lose the status of a child that a real-time signal killed.
                 while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-                    shared.reaped(pid, status);
+                    shared.reaped(Pid::from_raw(pid.as_raw_pid()), status);
                     tokio::task::consume_budget().await;
                 }
             }

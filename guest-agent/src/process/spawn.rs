@@ -1,17 +1,23 @@
 //! Starts a child as `posix_spawn` does, without copying the agent's memory, but also inside a cgroup
 //! and as another user.
+//!
+//! Two calls go straight to libc: nix's `execve` allocates, and its `clone` needs an initialized stack,
+//! which every spawn would have to zero.
 
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
-use rustix::io::Errno;
-use rustix::process::{self, Gid, Pid, Uid};
-use rustix::{stdio, thread};
+use nix::errno::Errno;
+use nix::sys::signal::{self, SigHandler, SigSet, Signal};
+use nix::unistd::{self, Pid};
+use rustix::process::{Gid, Uid, setpriority_process};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+
+use crate::ioctl;
 
 const STACK_SIZE: usize = 64 << 10;
 
@@ -51,17 +57,17 @@ pub fn spawn(plan: &Plan<'_>) -> Result<Pid, Failed> {
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
 
     // The agent's handlers must not run in the child, which shares its memory.
-    block_signals(true);
+    set_signal_mask(SigSet::all());
     // SAFETY: CLONE_VFORK suspends this thread until the child execs or exits, so `stack` and `shared`
     // outlive the child's use of them and nothing else touches them. The stack's top is 16-byte aligned.
     let pid =
         unsafe { libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut shared).cast()) };
-    let error = last_error();
-    block_signals(false);
+    let cloned = Errno::result(pid);
+    set_signal_mask(SigSet::empty());
 
     match shared.failed {
         Some(failed) => Err(failed),
-        None => Pid::from_raw(pid.max(0)).ok_or(Failed::SetUp(error)),
+        None => cloned.map(Pid::from_raw).map_err(Failed::SetUp),
     }
 }
 
@@ -79,25 +85,25 @@ fn become_program(shared: &Shared<'_>) -> Result<Infallible, Failed> {
     set_up(plan).map_err(Failed::SetUp)?;
     let mut entered = Ok(());
     for folder in &plan.folders {
-        entered = process::chdir(folder.as_c_str());
+        entered = unistd::chdir(folder.as_c_str());
         if entered.is_ok() {
             break;
         }
     }
     entered.map_err(Failed::Folder)?;
 
-    for signal in [libc::SIGPIPE, libc::SIGCHLD] {
+    for signal in [Signal::SIGPIPE, Signal::SIGCHLD] {
         // SAFETY: restoring a default action runs no code of ours, and the child has its own table.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        let _ = unsafe { signal::signal(signal, SigHandler::SigDfl) };
     }
-    block_signals(false);
-    let mut worst = Errno::NOENT;
+    set_signal_mask(SigSet::empty());
+    let mut worst = Errno::ENOENT;
     for program in &plan.programs {
         // SAFETY: both arrays end in a null pointer, and point into strings that `plan` keeps alive.
         unsafe { libc::execve(program.as_ptr(), shared.argv.as_ptr(), shared.env.as_ptr()) };
-        match last_error() {
-            Errno::NOENT | Errno::NOTDIR => {}
-            Errno::ACCESS => worst = Errno::ACCESS,
+        match Errno::last() {
+            Errno::ENOENT | Errno::ENOTDIR => {}
+            Errno::EACCES => worst = Errno::EACCES,
             error => return Err(Failed::Exec(error)),
         }
     }
@@ -105,40 +111,32 @@ fn become_program(shared: &Shared<'_>) -> Result<Infallible, Failed> {
 }
 
 fn set_up(plan: &Plan<'_>) -> Result<(), Errno> {
-    rustix::io::write(plan.cgroup_procs, b"0")?;
-    process::setpriority_process(None, 0)?;
-    process::setsid()?;
+    unistd::write(plan.cgroup_procs, b"0")?;
+    setpriority_process(None, 0).map_err(to_nix_errno)?;
+    unistd::setsid()?;
     if plan.terminal {
-        process::ioctl_tiocsctty(plan.stdio[0])?;
+        ioctl::set_controlling_terminal(plan.stdio[0])?;
     }
-    stdio::dup2_stdin(plan.stdio[0])?;
-    stdio::dup2_stdout(plan.stdio[1])?;
-    stdio::dup2_stderr(plan.stdio[2])?;
-    // The raw calls: libc's would change the user of every thread in the agent.
-    thread::set_thread_groups(&plan.groups)?;
-    thread::set_thread_gid(plan.gid)?;
-    thread::set_thread_uid(plan.uid)
+    unistd::dup2_stdin(plan.stdio[0])?;
+    unistd::dup2_stdout(plan.stdio[1])?;
+    unistd::dup2_stderr(plan.stdio[2])?;
+    // nix goes through libc, whose wrappers would change the user of every thread in the agent.
+    set_thread_groups(&plan.groups).map_err(to_nix_errno)?;
+    set_thread_gid(plan.gid).map_err(to_nix_errno)?;
+    set_thread_uid(plan.uid).map_err(to_nix_errno)
 }
 
-fn block_signals(all: bool) {
-    let mut set = MaybeUninit::uninit();
-    // SAFETY: either call fills `set` before the mask is read from it.
-    unsafe {
-        if all {
-            libc::sigfillset(set.as_mut_ptr())
-        } else {
-            libc::sigemptyset(set.as_mut_ptr())
-        };
-        libc::pthread_sigmask(libc::SIG_SETMASK, set.as_ptr(), ptr::null_mut());
-    }
+fn to_nix_errno(error: rustix::io::Errno) -> Errno {
+    Errno::from_raw(error.raw_os_error())
 }
 
-fn last_error() -> Errno {
-    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::INVAL)
+fn set_signal_mask(mask: SigSet) {
+    // The call fails only for an invalid `how`.
+    let _ = mask.thread_set_mask();
 }
 
-/// Sends any signal by number, real-time ones included, to a process group.
+/// Signals a process group. It takes a number, because nix's `Signal` lacks the real-time signals.
 pub fn signal_group(leader: Pid, signal: c_int) -> Result<(), Errno> {
     // SAFETY: `killpg` takes no pointers.
-    if unsafe { libc::killpg(leader.as_raw_pid(), signal) } == 0 { Ok(()) } else { Err(last_error()) }
+    Errno::result(unsafe { libc::killpg(leader.as_raw(), signal) }).map(drop)
 }

@@ -3,20 +3,22 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::fchown;
 use std::pin::pin;
 
 use airlock_protocol::guest::{Command, TerminalSize};
 use bytes::Buf;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::unistd::pipe2;
 use rustix::buffer::spare_capacity;
-use rustix::io::{Errno, ioctl_fionbio};
-use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::Uid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::account::Account;
+use crate::ioctl::set_nonblocking;
 use crate::job::Job;
 
 const READ_SIZE: usize = 64 << 10;
@@ -31,10 +33,10 @@ pub struct AgentEnds {
 
 /// Returns the child's three descriptors, and the agent's. The user owns them, so /dev/stdout opens.
 pub fn open(command: &Command, account: &Account) -> io::Result<([OwnedFd; 3], AgentEnds)> {
-    let owner = (account.uid != 0).then(|| Uid::from_raw(account.uid));
+    let owner = (account.uid != 0).then_some(account.uid);
     let hand_over = |agent: &OwnedFd, child: &OwnedFd| {
-        ioctl_fionbio(agent, true)?;
-        if owner.is_some() { rustix::fs::fchown(child, owner, None) } else { Ok(()) }
+        set_nonblocking(agent)?;
+        if owner.is_some() { fchown(child, owner, None) } else { Ok(()) }
     };
     if let Some(size) = command.terminal {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
@@ -50,14 +52,14 @@ pub fn open(command: &Command, account: &Account) -> io::Result<([OwnedFd; 3], A
         return Ok(([terminal.try_clone()?, terminal.try_clone()?, terminal], ends));
     }
     let (child_stdin, stdin) = if command.stdin {
-        let (child, agent) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (child, agent) = pipe2(OFlag::O_CLOEXEC)?;
         hand_over(&agent, &child)?;
         (child, Some(agent))
     } else {
         (File::open("/dev/null")?.into(), None)
     };
-    let (stdout, child_stdout) = pipe_with(PipeFlags::CLOEXEC)?;
-    let (stderr, child_stderr) = pipe_with(PipeFlags::CLOEXEC)?;
+    let (stdout, child_stdout) = pipe2(OFlag::O_CLOEXEC)?;
+    let (stderr, child_stderr) = pipe2(OFlag::O_CLOEXEC)?;
     hand_over(&stdout, &child_stdout)?;
     hand_over(&stderr, &child_stderr)?;
     Ok(([child_stdin, child_stdout, child_stderr], AgentEnds { stdin, stdout, stderr: Some(stderr) }))
@@ -75,8 +77,8 @@ pub async fn feed(job: &Job, stdin: OwnedFd, terminal: bool) -> io::Result<()> {
     let write = async |mut data: &[u8]| -> io::Result<()> {
         while !data.is_empty() {
             let mut ready = stdin.writable().await?;
-            match rustix::io::write(&stdin, data) {
-                Err(Errno::AGAIN) if !ready.ready().is_write_closed() => ready.clear_ready(),
+            match nix::unistd::write(&stdin, data) {
+                Err(Errno::EAGAIN) if !ready.ready().is_write_closed() => ready.clear_ready(),
                 written => data.advance(written?),
             }
         }
@@ -114,7 +116,7 @@ pub async fn collect(job: &Job, pipe: OwnedFd, stderr: bool, exited: impl Future
                 allowance = allowance.saturating_sub(data.len());
                 job.write(stderr, data.into()).await?;
             }
-            Err(Errno::AGAIN) => break,
+            Err(Errno::EAGAIN) => break,
             _ => return Ok(()),
         }
     }
@@ -132,11 +134,11 @@ async fn read_when_ready(pipe: &AsyncFd<OwnedFd>, alive: bool) -> Option<Vec<u8>
         let mut ready = pipe.readable().await.ok()?;
         match read_now(pipe) {
             // Tokio takes the first hang-up as final, so from then on there is no waiting on it.
-            Err(error) if ready.ready().is_read_closed() && (error == Errno::AGAIN || alive) => {
+            Err(error) if ready.ready().is_read_closed() && (error == Errno::EAGAIN || alive) => {
                 tokio::time::sleep(std::time::Duration::from_millis(10)).await;
             }
-            Err(Errno::IO) if alive => ready.clear_ready(),
-            Err(Errno::AGAIN) => ready.clear_ready(),
+            Err(Errno::EIO) if alive => ready.clear_ready(),
+            Err(Errno::EAGAIN) => ready.clear_ready(),
             read => return read.ok().filter(|data| !data.is_empty()),
         }
     }
@@ -144,7 +146,9 @@ async fn read_when_ready(pipe: &AsyncFd<OwnedFd>, alive: bool) -> Option<Vec<u8>
 
 fn read_now(pipe: impl AsFd) -> Result<Vec<u8>, Errno> {
     let mut data = Vec::with_capacity(READ_SIZE);
-    rustix::io::read(pipe, spare_capacity(&mut data))?;
+    // nix's `read` needs an initialized buffer, which would have to be zeroed for every read.
+    rustix::io::read(pipe, spare_capacity(&mut data))
+        .map_err(|error| Errno::from_raw(error.raw_os_error()))?;
     data.shrink_to_fit();
     Ok(data)
 }
