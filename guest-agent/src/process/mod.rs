@@ -5,9 +5,9 @@ mod launch;
 mod reaper;
 mod spawn;
 mod stdio;
+mod terminal;
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -23,6 +23,7 @@ use tokio::sync::{oneshot, watch};
 use self::cgroup::{Leaf, Workload};
 use self::reaper::Reaper;
 use self::stdio::AgentEnds;
+use self::terminal::Terminal;
 use crate::job::{Job, ProcessControl};
 
 pub struct Runner {
@@ -33,7 +34,7 @@ pub struct Runner {
 struct Running {
     pid: Pid,
     cgroup: PathBuf,
-    terminal: Option<OwnedFd>,
+    terminal: Option<Terminal>,
 }
 
 impl Runner {
@@ -46,8 +47,7 @@ impl Runner {
         let runner = self.clone();
         let (leaf, pid, status, ends) = crate::blocking::run(move || runner.start(&command)).await?;
 
-        let master = terminal.then(|| ends.stdout.try_clone().ok()).flatten();
-        let running = Arc::new(Running { pid, cgroup: leaf.path.clone(), terminal: master });
+        let running = Arc::new(Running { pid, cgroup: leaf.path.clone(), terminal: ends.terminal });
         let _ = job.control.set(Arc::<Running>::downgrade(&running));
         job.started(pid.as_raw() as u32);
 
@@ -137,7 +137,7 @@ impl ProcessControl for Running {
     }
 
     fn resize(&self, size: TerminalSize) -> Option<io::Result<()>> {
-        self.terminal.as_ref().map(|master| stdio::resize(master, size))
+        self.terminal.as_ref().map(|terminal| terminal.resize(size))
     }
 }
 

@@ -1,13 +1,13 @@
 //! Starts a child as `posix_spawn` does, without copying the agent's memory, but also inside a cgroup
 //! and as another user.
 //!
-//! Two calls go straight to libc: nix's `execve` allocates, and its `clone` needs an initialized stack,
-//! which every spawn would have to zero.
+//! Some calls go straight to libc. nix has no `close_range`, its `execve` allocates, and its `clone` needs
+//! an initialized stack, which every spawn would have to zero.
 
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr;
 
@@ -120,10 +120,19 @@ fn set_up(plan: &Plan<'_>) -> Result<(), Errno> {
     unistd::dup2_stdin(plan.stdio[0])?;
     unistd::dup2_stdout(plan.stdio[1])?;
     unistd::dup2_stderr(plan.stdio[2])?;
+    set_cloexec_above_stdio()?;
     // nix goes through libc, whose wrappers would change the user of every thread in the agent.
     set_thread_groups(&plan.groups).map_err(to_nix_errno)?;
     set_thread_gid(plan.gid).map_err(to_nix_errno)?;
     set_thread_uid(plan.uid).map_err(to_nix_errno)
+}
+
+/// portable-pty sets close-on-exec only after it has opened a terminal. A child that was cloned in between
+/// would otherwise inherit another command's terminal.
+fn set_cloexec_above_stdio() -> Result<(), Errno> {
+    // SAFETY: the call takes no pointers, and changes only flags in the child's own descriptor table.
+    let result = unsafe { libc::syscall(libc::SYS_close_range, 3, c_uint::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    Errno::result(result).map(drop)
 }
 
 fn to_nix_errno(error: rustix::io::Errno) -> Errno {

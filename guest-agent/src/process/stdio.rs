@@ -6,17 +6,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::fchown;
 use std::pin::pin;
 
-use airlock_protocol::guest::{Command, TerminalSize};
+use airlock_protocol::guest::Command;
 use bytes::Buf;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::unistd::pipe2;
 use rustix::buffer::spare_capacity;
-use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::terminal::{self, Pty, Terminal};
 use crate::account::Account;
 use crate::ioctl::set_nonblocking;
 use crate::job::Job;
@@ -29,6 +28,7 @@ pub struct AgentEnds {
     pub stdin: Option<OwnedFd>,
     pub stdout: OwnedFd,
     pub stderr: Option<OwnedFd>,
+    pub terminal: Option<Terminal>,
 }
 
 /// Returns the child's three descriptors, and the agent's. The user owns them, so /dev/stdout opens.
@@ -39,17 +39,15 @@ pub fn open(command: &Command, account: &Account) -> io::Result<([OwnedFd; 3], A
         if owner.is_some() { fchown(child, owner, None) } else { Ok(()) }
     };
     if let Some(size) = command.terminal {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = pty::openpt(flags)?;
-        pty::unlockpt(&master)?;
-        let terminal = pty::ioctl_tiocgptpeer(&master, flags)?;
-        let mut modes = termios::tcgetattr(&terminal)?;
-        modes.input_modes |= InputModes::IUTF8;
-        termios::tcsetattr(&terminal, OptionalActions::Now, &modes)?;
-        resize(&master, size)?;
-        hand_over(&master, &terminal)?;
-        let ends = AgentEnds { stdin: Some(master.try_clone()?), stdout: master, stderr: None };
-        return Ok(([terminal.try_clone()?, terminal.try_clone()?, terminal], ends));
+        let Pty { terminal, master, slave } = terminal::open(size)?;
+        hand_over(&master, &slave)?;
+        let ends = AgentEnds {
+            stdin: Some(master.try_clone()?),
+            stdout: master,
+            stderr: None,
+            terminal: Some(terminal),
+        };
+        return Ok(([slave.try_clone()?, slave.try_clone()?, slave], ends));
     }
     let (child_stdin, stdin) = if command.stdin {
         let (child, agent) = pipe2(OFlag::O_CLOEXEC)?;
@@ -62,13 +60,10 @@ pub fn open(command: &Command, account: &Account) -> io::Result<([OwnedFd; 3], A
     let (stderr, child_stderr) = pipe2(OFlag::O_CLOEXEC)?;
     hand_over(&stdout, &child_stdout)?;
     hand_over(&stderr, &child_stderr)?;
-    Ok(([child_stdin, child_stdout, child_stderr], AgentEnds { stdin, stdout, stderr: Some(stderr) }))
-}
-
-pub fn resize(master: impl AsFd, size: TerminalSize) -> io::Result<()> {
-    let clamp = |cells: u32| u16::try_from(cells).unwrap_or(u16::MAX);
-    let size = Winsize { ws_row: clamp(size.rows), ws_col: clamp(size.columns), ws_xpixel: 0, ws_ypixel: 0 };
-    Ok(termios::tcsetwinsize(master, size)?)
+    Ok((
+        [child_stdin, child_stdout, child_stderr],
+        AgentEnds { stdin, stdout, stderr: Some(stderr), terminal: None },
+    ))
 }
 
 /// Feeds the job's input to the process, until either side is done with it.
