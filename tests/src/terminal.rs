@@ -1,12 +1,10 @@
 //! Runs a program on a real pseudo-terminal, and reads its screen as a person would.
 
-use std::fs::File;
 use std::io::{Read, Write};
-use std::process::{Child, Command};
+use std::process::Child;
 use std::sync::{Arc, Mutex};
 
-use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
+use portable_pty::{CommandBuilder, MasterPty, PtySize, native_pty_system};
 use vt100::{Parser, Screen};
 
 use crate::{Cmd, eventually};
@@ -14,49 +12,50 @@ use crate::{Cmd, eventually};
 /// The program is killed when this is dropped.
 pub struct Terminal {
     child: Child,
-    master: File,
+    master: Box<dyn MasterPty + Send>,
+    keyboard: Mutex<Box<dyn Write + Send>>,
     parser: Arc<Mutex<Parser>>,
-    first_modes: String,
+    initial_modes: String,
 }
 
-fn modes(terminal: &File) -> String {
-    format!("{:?}", tcgetattr(terminal).unwrap())
+fn modes(master: &dyn MasterPty) -> String {
+    format!("{:?}", master.get_termios().unwrap())
 }
 
-fn set_size(terminal: &File, rows: u16, columns: u16) {
-    tcsetwinsize(terminal, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+fn pty_size(rows: u16, columns: u16) -> PtySize {
+    PtySize { rows, cols: columns, ..PtySize::default() }
 }
 
 impl Terminal {
     pub fn start(Cmd { command, .. }: Cmd, rows: u16, columns: u16) -> Self {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = File::from(pty::openpt(flags).unwrap());
-        pty::unlockpt(&master).unwrap();
-        set_size(&master, rows, columns);
-        let first_modes = modes(&master);
-        let slave = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
-        // Only a controlling terminal sends SIGWINCH.
-        let child = Command::new("setsid")
-            .arg("--ctty")
-            .arg(command.get_program())
-            .args(command.get_args())
-            .envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))))
-            .env("TERM", "xterm-256color")
-            .stdin(slave())
-            .stdout(slave())
-            .stderr(slave())
-            .spawn()
-            .unwrap();
+        let mut builder = CommandBuilder::new(command.get_program());
+        builder.args(command.get_args());
+        for (name, value) in command.get_envs() {
+            if let Some(value) = value {
+                builder.env(name, value);
+            }
+        }
+        builder.env("TERM", "xterm-256color");
+        // portable-pty would start the program in the home directory.
+        builder.cwd(std::env::current_dir().unwrap());
+
+        let pty = native_pty_system().openpty(pty_size(rows, columns)).unwrap();
+        let initial_modes = modes(&*pty.master);
+        let child: Box<dyn portable_pty::Child> = pty.slave.spawn_command(builder).unwrap();
+        // portable-pty's own `Child` reports a signal as exit code 1, and kills with SIGHUP first.
+        let child = *child.downcast::<Child>().unwrap();
 
         let parser = Arc::new(Mutex::new(Parser::new(rows, columns, 0)));
-        let (mut output, screen) = (master.try_clone().unwrap(), parser.clone());
+        let screen = parser.clone();
+        let mut output = pty.master.try_clone_reader().unwrap();
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];
             while let Ok(len @ 1..) = output.read(&mut buffer) {
                 screen.lock().unwrap().process(&buffer[..len]);
             }
         });
-        Self { child, master, parser, first_modes }
+        let keyboard = Mutex::new(pty.master.take_writer().unwrap());
+        Self { child, master: pty.master, keyboard, parser, initial_modes }
     }
 
     pub fn pid(&self) -> u32 {
@@ -64,12 +63,12 @@ impl Terminal {
     }
 
     pub fn press(&self, keys: &str) {
-        (&self.master).write_all(keys.as_bytes()).unwrap();
+        self.keyboard.lock().unwrap().write_all(keys.as_bytes()).unwrap();
     }
 
     pub fn resize(&self, rows: u16, columns: u16) {
         self.parser.lock().unwrap().screen_mut().set_size(rows, columns);
-        set_size(&self.master, rows, columns);
+        self.master.resize(pty_size(rows, columns)).unwrap();
     }
 
     #[track_caller]
@@ -83,7 +82,7 @@ impl Terminal {
         self.until(text, |screen| screen.contents().contains(text));
     }
 
-    /// Waits for a whole line, which the echo of a command can't be taken for.
+    /// Waits for a whole line, so that the echo of a command doesn't match.
     #[track_caller]
     pub fn shows_line(&self, line: &str) {
         self.until(line, |screen| screen.contents().lines().any(|shown| shown.trim_end() == line));
@@ -91,14 +90,14 @@ impl Terminal {
 
     /// Whether the terminal's modes are as the program found them.
     pub fn is_restored(&self) -> bool {
-        modes(&self.master) == self.first_modes
+        modes(&*self.master) == self.initial_modes
     }
 
     /// Waits for the exit code, which is `None` after a signal. The terminal must have been restored.
     #[track_caller]
     pub fn finish(&mut self) -> Option<i32> {
         eventually("the program's end", || self.child.try_wait().unwrap().is_some());
-        assert!(self.is_restored(), "the terminal was left as {}", modes(&self.master));
+        assert!(self.is_restored(), "the terminal was left as {}", modes(&*self.master));
         self.child.wait().unwrap().code()
     }
 }
