@@ -17,7 +17,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// Takes what `docker exec -u` takes: a name or a number, with an optional `:group`.
+    /// Accepts what `docker exec -u` does: a name or a number, with an optional `:group`.
     pub fn find(user: &str) -> Result<Self, Failure> {
         let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         Self::find_in(user, &read("/etc/passwd"), &read("/etc/group"))
@@ -32,39 +32,43 @@ impl Account {
                 format!("no {what} {name:?} in the sandbox's {file}; add it, or give a number"),
             )
         };
-        let listed = rows::<7>(passwd)
+        let entry = rows::<7>(passwd)
             .find(|row| row[0] == user || row[2] == user)
-            .and_then(|row| Some((row[0], id(row[2])?, id(row[3])?, row[5], row[6])));
-        let (name, uid, mut gid, home, shell) = listed
-            .or_else(|| id(user).map(|uid| (if uid == 0 { "root" } else { user }, uid, 0, "/", "/bin/sh")))
+            .and_then(|row| Some((row[0], parse_id(row[2])?, parse_id(row[3])?, row[5], row[6])));
+        let (name, uid, mut gid, home, shell) = entry
+            .or_else(|| {
+                parse_id(user).map(|uid| (if uid == 0 { "root" } else { user }, uid, 0, "/", "/bin/sh"))
+            })
             .ok_or_else(|| unknown("user", user, "/etc/passwd"))?;
 
         let mut groups = Vec::new();
         if let Some(group) = group {
-            let listed = rows::<4>(group_file).find(|row| row[0] == group).and_then(|row| id(row[2]));
-            gid = listed.or(id(group)).ok_or_else(|| unknown("group", group, "/etc/group"))?;
+            let listed_gid =
+                rows::<4>(group_file).find(|row| row[0] == group).and_then(|row| parse_id(row[2]));
+            gid = listed_gid.or(parse_id(group)).ok_or_else(|| unknown("group", group, "/etc/group"))?;
         } else {
-            let joined = rows::<4>(group_file).filter(|row| row[3].split(',').any(|member| member == name));
-            groups.extend(joined.filter_map(|row| id(row[2])));
+            let memberships =
+                rows::<4>(group_file).filter(|row| row[3].split(',').any(|member| member == name));
+            groups.extend(memberships.filter_map(|row| parse_id(row[2])));
         }
         groups.push(gid);
         Ok(Self { name: name.into(), uid, gid, groups, home: home.into(), shell: shell.into() })
     }
 }
 
-/// The first name of each id, in /etc/passwd or /etc/group.
-pub fn names_in(file: &str) -> HashMap<u32, String> {
+/// Maps each id in /etc/passwd or /etc/group to its first name.
+pub fn names_by_id(file: &str) -> HashMap<u32, String> {
     let text = String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into_owned();
     let entry = |line: &str| {
         let mut fields = line.split(':');
         let name = fields.next()?.to_owned();
-        Some((id(fields.nth(1)?)?, name))
+        Some((parse_id(fields.nth(1)?)?, name))
     };
     text.lines().rev().filter_map(entry).collect()
 }
 
-/// To the kernel, -1 means "leave it as it is", which would keep root.
-fn id(text: &str) -> Option<u32> {
+/// Rejects -1, which the kernel reads as "no change" and which would keep the process root.
+fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }
 

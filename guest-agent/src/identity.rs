@@ -1,4 +1,4 @@
-//! What makes a restored guest its own: the clock, fresh entropy, a hostname and a machine id.
+//! Gives a booted or restored guest its clock, fresh entropy, hostname and machine id.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,31 +14,31 @@ use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_settime};
 use nix::unistd::sethostname;
 
-const OWN_ADDRESS: &str = "127.0.1.1\t";
+const HOSTNAME_PREFIX: &str = "127.0.1.1\t";
 
-/// Files in memory that are mounted over their namesakes in /etc, so binding never waits on the disk.
+/// These tmpfs files are bind-mounted into /etc, so that updating them never waits on the disk.
 pub struct IdentityFiles {
     hostname: File,
     hosts: File,
     machine_id: File,
     resolver: File,
     random: File,
-    bound: std::sync::Mutex<String>,
+    applied_hostname: std::sync::Mutex<String>,
 }
 
 impl IdentityFiles {
-    pub fn create(folder: &Path) -> io::Result<Self> {
-        let create = |name| File::create_new(folder.join(name));
+    pub fn create(dir: &Path) -> io::Result<Self> {
+        let create = |name| File::create_new(dir.join(name));
         let files = Self {
             hostname: create("hostname")?,
             hosts: create("hosts")?,
             machine_id: create("machine-id")?,
             resolver: create("resolv.conf")?,
             random: File::open("/dev/urandom")?,
-            bound: Default::default(),
+            applied_hostname: Default::default(),
         };
-        replace(&files.hosts, "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
-        replace(&files.resolver, &format!("nameserver {}\n", airlock_protocol::net::GATEWAY))?;
+        overwrite(&files.hosts, "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
+        overwrite(&files.resolver, &format!("nameserver {}\n", airlock_protocol::net::GATEWAY))?;
         Ok(files)
     }
 
@@ -67,33 +67,34 @@ impl IdentityFiles {
         Ok(clock_settime(ClockId::CLOCK_REALTIME, TimeSpec::from_duration(Duration::from_nanos(unix_nanos)))?)
     }
 
-    pub fn bind(&self, identity: &Identity) -> io::Result<()> {
+    pub fn apply(&self, identity: &Identity) -> io::Result<()> {
         crate::ioctl::reseed(&self.random, &identity.entropy)?;
-        // The same sandbox again, after a resume: a hostname that the workload has set is kept.
-        let mut bound = self.bound.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        if *bound == identity.hostname {
+        // A resumed sandbox keeps its identity, and so any hostname that the workload has set.
+        let mut applied_hostname =
+            self.applied_hostname.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        if *applied_hostname == identity.hostname {
             return Ok(());
         }
-        bound.clone_from(&identity.hostname);
+        applied_hostname.clone_from(&identity.hostname);
         sethostname(&identity.hostname)?;
-        replace(&self.hostname, &format!("{}\n", identity.hostname))?;
-        replace(&self.machine_id, &format!("{}\n", identity.machine_id))?;
+        overwrite(&self.hostname, &format!("{}\n", identity.hostname))?;
+        overwrite(&self.machine_id, &format!("{}\n", identity.machine_id))?;
         let mut hosts = vec![0; self.hosts.metadata()?.len() as usize];
         self.hosts.read_exact_at(&mut hosts, 0)?;
-        replace(&self.hosts, &with_hostname(&String::from_utf8_lossy(&hosts), &identity.hostname))
+        overwrite(&self.hosts, &with_hostname(&String::from_utf8_lossy(&hosts), &identity.hostname))
     }
 }
 
-fn replace(file: &File, text: &str) -> io::Result<()> {
+fn overwrite(file: &File, text: &str) -> io::Result<()> {
     file.write_all_at(text.as_bytes(), 0)?;
     file.set_len(text.len() as u64)
 }
 
 /// Keeps the lines that the workload added to /etc/hosts.
 fn with_hostname(hosts: &str, hostname: &str) -> String {
-    let own = format!("{OWN_ADDRESS}{hostname}");
-    let others = hosts.lines().filter(|line| !line.starts_with(OWN_ADDRESS));
-    others.chain([own.as_str()]).flat_map(|line| [line, "\n"]).collect()
+    let own_line = format!("{HOSTNAME_PREFIX}{hostname}");
+    let others = hosts.lines().filter(|line| !line.starts_with(HOSTNAME_PREFIX));
+    others.chain([own_line.as_str()]).flat_map(|line| [line, "\n"]).collect()
 }
 
 #[test]

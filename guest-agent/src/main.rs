@@ -4,7 +4,6 @@
 
 mod account;
 mod blocking;
-mod calls;
 mod device;
 mod files;
 mod identity;
@@ -15,6 +14,7 @@ mod link;
 mod net;
 mod process;
 mod quiesce;
+mod reply_cache;
 mod server;
 mod service;
 mod stats;
@@ -34,7 +34,7 @@ fn main() -> ExitCode {
     if let Err(error) = serve(&guest) {
         eprintln!("airlock-guest-agent: {error:#}");
     }
-    // The VMM exits on a restart, and leaves that line as the console's last.
+    // The VMM exits on a reboot, so the error must reach the console first.
     let _ = tcdrain(std::io::stderr());
     let _ = reboot(RebootMode::RB_AUTOBOOT);
     ExitCode::FAILURE
@@ -49,9 +49,10 @@ fn serve(guest: &init::Guest) -> anyhow::Result<()> {
         .max_blocking_threads(2 * job::MAX_LIVE_JOBS)
         .build()?;
     runtime.block_on(async {
-        let (transport, agent) = (guest.transport(), service::Agent::new(system)?);
+        let transport = guest.transport();
+        let agent = service::Agent::new(system)?;
         let network = async {
-            // Whatever root has done to the network, commands still work.
+            // Commands must keep working even if root breaks the network.
             if let Err(error) = net::serve(transport, device).await {
                 eprintln!("airlock-guest-agent: the network has stopped: {error:#}");
             }

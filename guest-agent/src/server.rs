@@ -11,17 +11,17 @@ use crate::link::{self, Io, Transport};
 use crate::service::Agent;
 
 pub async fn serve(transport: Transport, agent: Agent) -> Result<()> {
-    let mut current = Current { server: GuestServer::new(agent), link: None };
-    link::accept(transport, CONTROL_PORT, "control", |link| current.replace(link)).await
+    let mut control = ControlServer { server: GuestServer::new(agent), link: None };
+    link::accept(transport, CONTROL_PORT, "control", |link| control.replace(link)).await
 }
 
-/// The host keeps one link, so a new one ends the old, and frees all that waited on it.
-struct Current {
+/// The host keeps one link, so a new link aborts the old one and every request on it.
+struct ControlServer {
     server: GuestServer<Agent>,
     link: Option<JoinHandle<hyper::Result<()>>>,
 }
 
-impl Current {
+impl ControlServer {
     fn replace(&mut self, io: Box<dyn Io>) {
         let connection = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
             .initial_connection_window_size(CONNECTION_WINDOW)

@@ -1,4 +1,4 @@
-//! The gRPC service: hands each request to the module that does it.
+//! Implements the gRPC service, by dispatching each request to its module.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -15,22 +15,22 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::calls::Calls;
 use crate::identity::IdentityFiles;
 use crate::init::System;
 use crate::job::attach::{self, Session};
 use crate::job::{Job, Jobs, Pipe};
 use crate::process::{self, Runner};
 use crate::quiesce::Quiescer;
+use crate::reply_cache::ReplyCache;
 use crate::trust::TrustFiles;
 use crate::{files, stats, tunnel};
 
 #[derive(Clone)]
-pub struct Agent(Arc<Parts>);
+pub struct Agent(Arc<Inner>);
 
-struct Parts {
+struct Inner {
     jobs: Jobs,
-    calls: Calls,
+    replies: ReplyCache,
     runner: Arc<Runner>,
     quiescer: Arc<Quiescer>,
     layers: files::changes::Layers,
@@ -45,9 +45,9 @@ fn unsupported() -> Failure {
 
 impl Agent {
     pub fn new(system: System) -> anyhow::Result<Self> {
-        Ok(Self(Arc::new(Parts {
+        Ok(Self(Arc::new(Inner {
             jobs: Jobs::default(),
-            calls: Calls::default(),
+            replies: ReplyCache::default(),
             runner: Runner::new()?,
             quiescer: Quiescer::new(system.disk.try_clone()?)?,
             layers: system.layers,
@@ -62,7 +62,7 @@ impl Agent {
             (Err(_), Some(work)) => {
                 let job = self.0.jobs.insert(&open.job, &work)?;
                 // This thread attaches before that task can run, so no early output is dropped.
-                tokio::spawn(self.clone().work(job.clone(), work.kind));
+                tokio::spawn(self.clone().run_job(job.clone(), work.kind));
                 job
             }
             (known, _) => known?,
@@ -70,16 +70,17 @@ impl Agent {
         Session::open(job, open)
     }
 
-    async fn work(self, job: Arc<Job>, work: Option<work::Kind>) {
+    async fn run_job(self, job: Arc<Job>, work: Option<work::Kind>) {
         job.finish(match work {
             Some(work::Kind::Command(command)) => self.0.runner.run(&job, command).await.map(Some),
             Some(work::Kind::File(FileWork { path, kind: Some(kind) })) => {
                 let pipe = Pipe::new(job.clone());
-                files::as_user(path, |place| files::transfer::run(place, kind, pipe)).await.map(|()| None)
+                files::as_user(path, |path| files::transfer::run(path, kind, pipe)).await.map(|()| None)
             }
             Some(work::Kind::Connect(port)) => tunnel::run(&job, port).await.map(|()| None),
             Some(work::Kind::Differences(_)) => {
-                let (agent, pipe) = (self.clone(), Pipe::new(job.clone()));
+                let agent = self.clone();
+                let pipe = Pipe::new(job.clone());
                 crate::blocking::run(move || {
                     files::changes::report(&agent.0.layers, pipe).describe("looking for changes")
                 })
@@ -87,18 +88,19 @@ impl Agent {
                 .map(|()| None)
             }
             Some(work::Kind::Layer(_)) => {
-                let (agent, pipe) = (self.clone(), Pipe::new(job.clone()));
-                let write = move || files::layer::write(&agent.0.layers, &agent.0.trust.trusted(), pipe);
+                let agent = self.clone();
+                let pipe = Pipe::new(job.clone());
+                let write = move || files::layer::write(&agent.0.layers, &agent.0.trust.installed_ca(), pipe);
                 crate::blocking::run(|| write().describe("collecting the changes")).await.map(|()| None)
             }
             Some(work::Kind::File(_)) | None => Err(unsupported()),
         });
         if job.process.is_some() {
-            self.0.jobs.retire(job);
+            self.0.jobs.record_ended(job);
         }
     }
 
-    async fn answer(self, request: Option<request::Kind>) -> Result<Option<reply::Kind>, Failure> {
+    async fn handle_call(self, request: Option<request::Kind>) -> Result<Option<reply::Kind>, Failure> {
         let jobs = &self.0.jobs;
         match request.ok_or_else(unsupported)? {
             request::Kind::Signal(signal) => {
@@ -114,24 +116,24 @@ impl Agent {
             }
             request::Kind::File(FileOp { path, kind }) => {
                 let kind = kind.ok_or_else(unsupported)?;
-                files::as_user(path, |place| files::ops::apply(place, kind)).await
+                files::as_user(path, |path| files::ops::apply(path, kind)).await
             }
         }
     }
 
     /// `waited` is how long ago the host read its clock.
-    fn bind(&self, wake: &WakeRequest, waited: Duration) -> Result<(), Failure> {
+    fn apply_wake(&self, wake: &WakeRequest, elapsed: Duration) -> Result<(), Failure> {
         self.0
             .identity
-            .set_clock(wake.unix_nanos + waited.as_nanos() as u64)
+            .set_clock(wake.unix_nanos + elapsed.as_nanos() as u64)
             .describe("setting the clock")?;
         if wake.forget_ended {
             self.0.jobs.forget_ended();
         }
         if let Some(identity) = &wake.identity {
             self.0.jobs.detach_all(wake.adopted);
-            self.0.identity.bind(identity).describe("binding the identity")?;
-            self.0.trust.trust(&identity.ca_certificate).describe("installing the gateway's CA")?;
+            self.0.identity.apply(identity).describe("binding the identity")?;
+            self.0.trust.install_ca(&identity.ca_certificate).describe("installing the gateway's CA")?;
         }
         Ok(())
     }
@@ -146,17 +148,19 @@ impl Guest for Agent {
     type AttachStream = ReceiverStream<Result<FromJob, Status>>;
 
     async fn wake(&self, request: Request<WakeRequest>) -> Result<Response<Reply>, Status> {
-        let (agent, arrived) = (self.clone(), Instant::now());
-        // In a task of its own, so that a link that breaks now can't leave the guest half thawed.
-        let waking =
-            async move { agent.0.quiescer.wake(|| agent.bind(request.get_ref(), arrived.elapsed())).await };
+        let agent = self.clone();
+        let arrived = Instant::now();
+        // The wake runs in its own task, so that a dropped link can't leave the guest half thawed.
+        let waking = async move {
+            agent.0.quiescer.wake(|| agent.apply_wake(request.get_ref(), arrived.elapsed())).await
+        };
         respond(tokio::spawn(waking).await.describe("waking").flatten())
     }
 
     async fn quiesce(&self, request: Request<QuiesceRequest>) -> Result<Response<Reply>, Status> {
         if request.get_ref().template {
             self.0.jobs.forget_ended();
-            return respond(self.0.quiescer.settle().await);
+            return respond(self.0.quiescer.flush_journal().await);
         }
         respond(self.0.quiescer.quiesce().await)
     }
@@ -170,11 +174,12 @@ impl Guest for Agent {
             return Err(Status::invalid_argument("the first message must be an Open"));
         };
         let (events, stream) = mpsc::channel(4);
-        let (agent, session) = (self.clone(), self.open(open));
+        let agent = self.clone();
+        let session = self.open(open);
         tokio::spawn(async move {
             match session {
                 Ok(session) => session.serve(&agent.0.jobs, requests, events).await,
-                Err(failure) => attach::refuse(&events, failure).await,
+                Err(failure) => attach::reject(&events, failure).await,
             }
         });
         Ok(Response::new(ReceiverStream::new(stream)))
@@ -182,14 +187,14 @@ impl Guest for Agent {
 
     async fn call(&self, request: Request<guest::Request>) -> Result<Response<Reply>, Status> {
         let guest::Request { id, kind } = request.into_inner();
-        // These change nothing, and their replies are too large to keep.
-        let only_looks = matches!(
+        // These calls are safe to repeat, and their replies are too large to cache.
+        let read_only = matches!(
             kind,
             Some(request::Kind::Processes(_) | request::Kind::Process(_) | request::Kind::Stats(_))
         );
-        let answer = self.clone().answer(kind);
+        let answer = self.clone().handle_call(kind);
         let answer = async { answer.await.into() };
-        let reply = if only_looks { Some(answer.await) } else { self.0.calls.once(id, answer).await };
+        let reply = if read_only { Some(answer.await) } else { self.0.replies.run_once(id, answer).await };
         reply.map(Response::new).ok_or_else(|| Status::internal("the call failed"))
     }
 }

@@ -1,4 +1,4 @@
-//! What the guest is using, as its own kernel counts it.
+//! Reports the guest's resource use, as its own kernel counts it.
 
 use std::fs;
 use std::io;
@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use airlock_protocol::guest::Stats;
 use nix::sys::statvfs::fstatvfs;
 
-use crate::process::cgroup::{WORKLOAD, field};
+use crate::process::cgroup::{WORKLOAD, parse_field};
 
 /// /proc/stat counts in hundredths of a second.
 const MICROS_PER_TICK: u64 = 10_000;
@@ -17,14 +17,15 @@ pub fn read(disk: impl AsFd) -> io::Result<Stats> {
     let memory = fs::read_to_string("/proc/meminfo")?;
     let disk = fstatvfs(disk)?;
     let ticks: Vec<u64> = cpu.split_whitespace().skip(1).map_while(|ticks| ticks.parse().ok()).collect();
-    // User, nice, system, irq and softirq.
+    // The busy columns are user, nice, system, irq and softirq.
     let busy: u64 = [0, 1, 2, 5, 6].iter().filter_map(|&column| ticks.get(column)).sum();
-    let [total, available] = ["MemTotal:", "MemAvailable:"].map(|key| field(&memory, key).unwrap_or(0) << 10);
+    let [total, available] =
+        ["MemTotal:", "MemAvailable:"].map(|key| parse_field(&memory, key).unwrap_or(0) << 10);
     Ok(Stats {
         cpu_micros: busy * MICROS_PER_TICK,
         memory_used_bytes: total.saturating_sub(available),
         memory_total_bytes: total,
-        memory_cached_bytes: field(&memory, "Cached:").unwrap_or(0) << 10,
+        memory_cached_bytes: parse_field(&memory, "Cached:").unwrap_or(0) << 10,
         disk_used_bytes: (disk.blocks() - disk.blocks_free()) * disk.fragment_size(),
         disk_total_bytes: disk.blocks() * disk.fragment_size(),
         processes: fs::read_to_string(format!("{WORKLOAD}/pids.current"))?.trim().parse().unwrap_or(0),

@@ -1,6 +1,6 @@
 //! Makes the guest trust the gateway's CA.
 //!
-//! The files lie in a layer of their own, between the image and the disk. So they are in no diff or built
+//! The files are in their own overlay layer, between the image and the disk. So they are in no diff or built
 //! image, and unlike a mount they can be replaced by `update-ca-certificates`.
 
 use std::ffi::OsString;
@@ -13,15 +13,15 @@ use std::sync::{Mutex, PoisonError};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// Where Red Hat, SUSE and Alpine look.
+/// Red Hat, SUSE and Alpine keep their bundles here.
 const OTHER_BUNDLES: [&str; 3] =
     ["/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
-const BUNDLE_FOLDERS: [&str; 4] = ["etc/ssl", "etc/pki", "etc/ca-certificates", "var/lib/ca-certificates"];
+const BUNDLE_DIRS: [&str; 4] = ["etc/ssl", "etc/pki", "etc/ca-certificates", "var/lib/ca-certificates"];
 const CERTIFICATE: &str = "/usr/local/share/ca-certificates/airlock.crt";
-const LARGEST_BUNDLE: u64 = 2 << 20;
-const MOST_LINKS: usize = 40;
+const MAX_BUNDLE_SIZE: u64 = 2 << 20;
+const MAX_SYMLINKS: usize = 40;
 
-/// For the programs that bring roots of their own.
+/// These variables redirect programs that ship their own root certificates.
 pub const ENVIRONMENT: [(&str, &str); 4] = [
     ("SSL_CERT_FILE", BUNDLE),
     ("REQUESTS_CA_BUNDLE", BUNDLE),
@@ -30,17 +30,17 @@ pub const ENVIRONMENT: [(&str, &str); 4] = [
 ];
 
 pub struct TrustFiles {
-    /// Each with the length of what comes before the CA.
+    /// Each file comes with the offset at which the CA is written.
     files: Vec<(File, u64)>,
-    trusted: Mutex<String>,
+    installed_ca: Mutex<String>,
 }
 
 impl TrustFiles {
-    /// Fills the empty folder `layer`. A path that the image has put to another use is left alone.
+    /// Fills the empty directory `layer`. A path that the image has put to another use is left alone.
     pub fn create(image: &Path, layer: &Path) -> Self {
         let read = |path: &Path| {
             let file = image.join(path);
-            let fits = fs::symlink_metadata(&file).is_ok_and(|m| m.is_file() && m.len() <= LARGEST_BUNDLE);
+            let fits = fs::symlink_metadata(&file).is_ok_and(|m| m.is_file() && m.len() <= MAX_BUNDLE_SIZE);
             fits.then(|| fs::read(file).ok()).flatten().filter(|roots| !roots.is_empty())
         };
         let mut wanted: Vec<(PathBuf, Vec<u8>)> = [BUNDLE]
@@ -52,59 +52,61 @@ impl TrustFiles {
         let roots = wanted.first().map_or_else(public_roots, |(_, roots)| roots.clone());
         wanted.extend(resolve(image, BUNDLE).map(|path| (path, roots)));
         wanted.extend(resolve(image, CERTIFICATE).map(|path| (path, Vec::new())));
-        // Where links make two of these one file, the second fails.
+        // If symlinks make two of these paths one file, the second fails and is skipped.
         let files =
             wanted.iter().filter_map(|(path, start)| shadow(image, layer, path, start).ok()).collect();
-        Self { files, trusted: Mutex::default() }
+        Self { files, installed_ca: Mutex::default() }
     }
 
-    pub fn trusted(&self) -> String {
-        self.trusted.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    pub fn installed_ca(&self) -> String {
+        self.installed_ca.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    pub fn trust(&self, pem: &str) -> io::Result<()> {
-        let mut trusted = self.trusted.lock().unwrap_or_else(PoisonError::into_inner);
-        if *trusted != pem {
+    pub fn install_ca(&self, pem: &str) -> io::Result<()> {
+        let mut installed_ca = self.installed_ca.lock().unwrap_or_else(PoisonError::into_inner);
+        if *installed_ca != pem {
             for (file, start) in &self.files {
                 file.write_all_at(pem.as_bytes(), *start)?;
                 file.set_len(start + pem.len() as u64)?;
             }
-            *trusted = pem.into();
+            *installed_ca = pem.into();
         }
         Ok(())
     }
 }
 
-/// Whether this is the CA's file, or a link that `update-ca-certificates` made for it. `path` is relative
-/// to the root, and `place` reaches it.
-pub fn is_trace(path: &Path, place: &Path) -> bool {
+/// Returns whether this is the CA's file, or a symlink that `update-ca-certificates` made for it.
+/// `path` is relative to the guest's root, and `full_path` opens the same file.
+pub fn is_ca_file(path: &Path, full_path: &Path) -> bool {
     let is_ours = |to: PathBuf| to == Path::new(CERTIFICATE) || to.to_string_lossy().ends_with("airlock.pem");
     path == Path::new(&CERTIFICATE[1..])
-        || path.starts_with("etc/ssl") && fs::read_link(place).is_ok_and(is_ours)
+        || path.starts_with("etc/ssl") && fs::read_link(full_path).is_ok_and(is_ours)
 }
 
-/// The other roots of a bundle that has been rewritten with the CA in it.
-pub fn without_ca(path: &Path, place: &Path, file: &fs::Metadata, pem: &str) -> Option<String> {
-    let may_be_bundle = BUNDLE_FOLDERS.iter().any(|folder| path.starts_with(folder)) && file.is_file();
+/// If the file is a bundle that has been rewritten with the CA in it, returns its other roots.
+pub fn without_ca(path: &Path, full_path: &Path, file: &fs::Metadata, pem: &str) -> Option<String> {
+    let may_be_bundle = BUNDLE_DIRS.iter().any(|dir| path.starts_with(dir)) && file.is_file();
     let roots =
-        (may_be_bundle && file.len() <= 2 * LARGEST_BUNDLE).then(|| fs::read_to_string(place))?.ok()?;
+        (may_be_bundle && file.len() <= 2 * MAX_BUNDLE_SIZE).then(|| fs::read_to_string(full_path))?.ok()?;
     (!pem.is_empty() && roots.contains(pem)).then(|| roots.replace(pem, ""))
 }
 
 /// Follows the image's links as the guest will. The result is relative, and need not exist.
 fn resolve(image: &Path, path: &str) -> Option<PathBuf> {
     let reversed = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
-    let (mut resolved, mut left, mut links) = (PathBuf::new(), reversed(Path::new(path)), 0);
-    while let Some(name) = left.pop() {
+    let mut resolved = PathBuf::new();
+    let mut remaining = reversed(Path::new(path));
+    let mut links = 0;
+    while let Some(name) = remaining.pop() {
         match name.to_str() {
             Some("/") => resolved.clear(),
             Some(".") => {}
             Some("..") => drop(resolved.pop()),
             _ => match fs::read_link(image.join(&resolved).join(&name)) {
-                Ok(_) if links == MOST_LINKS => return None,
+                Ok(_) if links == MAX_SYMLINKS => return None,
                 Ok(target) => {
                     links += 1;
-                    left.extend(reversed(&target));
+                    remaining.extend(reversed(&target));
                 }
                 Err(_) => resolved.push(name),
             },
@@ -113,7 +115,7 @@ fn resolve(image: &Path, path: &str) -> Option<PathBuf> {
     Some(resolved)
 }
 
-/// Makes a file in the layer. The folders above it hide the image's owners and modes, so they copy them.
+/// Creates a file in the layer. Its parents hide the image's, so they copy their owners and modes.
 fn shadow(image: &Path, layer: &Path, path: &Path, start: &[u8]) -> io::Result<(File, u64)> {
     match fs::symlink_metadata(image.join(path)) {
         Ok(old) if !old.is_file() => return Err(io::ErrorKind::IsADirectory.into()),
@@ -134,7 +136,7 @@ fn shadow(image: &Path, layer: &Path, path: &Path, start: &[u8]) -> io::Result<(
     Ok((file, start.len() as u64))
 }
 
-/// Mozilla's, for an image that has none: [`ENVIRONMENT`] would otherwise hide a program's own.
+/// An image with no roots gets Mozilla's, since [`ENVIRONMENT`] hides those that a program ships.
 fn public_roots() -> Vec<u8> {
     let mut pem = Vec::new();
     for root in webpki_root_certs::TLS_SERVER_ROOT_CERTS {
@@ -153,18 +155,19 @@ mod tests {
 
     use super::*;
 
-    fn trusting(prepare: impl FnOnce(&Path)) -> impl Fn(&str) -> Option<String> {
-        let (image, layer) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    fn with_ca_installed(prepare: impl FnOnce(&Path)) -> impl Fn(&str) -> Option<String> {
+        let image = tempfile::tempdir().unwrap();
+        let layer = tempfile::tempdir().unwrap();
         prepare(image.path());
         let files = TrustFiles::create(image.path(), layer.path());
-        files.trust("an older, longer one").unwrap();
-        files.trust("ours").unwrap();
+        files.install_ca("an older, longer one").unwrap();
+        files.install_ca("ours").unwrap();
         move |path| fs::read_to_string(layer.path().join(path.trim_start_matches('/'))).ok()
     }
 
     #[test]
     fn a_bundle_behind_links_is_shadowed_where_it_really_is() {
-        let read = trusting(|image| {
+        let read = with_ca_installed(|image| {
             fs::create_dir_all(image.join("etc/pki/tls/certs")).unwrap();
             fs::create_dir(image.join("etc/ssl")).unwrap();
             fs::write(image.join("etc/pki/all.pem"), "theirs").unwrap();
@@ -178,7 +181,7 @@ mod tests {
 
     #[test]
     fn an_image_with_no_roots_gets_the_public_ones_and_keeps_its_files() {
-        let read = trusting(|image| fs::write(image.join("usr"), "").unwrap());
+        let read = with_ca_installed(|image| fs::write(image.join("usr"), "").unwrap());
         let bundle = read(BUNDLE).unwrap();
         assert!(bundle.matches("BEGIN CERTIFICATE").count() > 50 && bundle.ends_with("-----\nours"));
         assert_eq!(read(CERTIFICATE), None);

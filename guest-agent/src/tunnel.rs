@@ -1,4 +1,4 @@
-//! A TCP connection to a port of the guest, as a job.
+//! Relays a TCP connection to a port of the guest, as a job.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -13,8 +13,8 @@ use crate::job::Job;
 const READ_SIZE: usize = 64 << 10;
 
 pub async fn run(job: &Job, port: u32) -> Result<(), Failure> {
-    let carried = job.unless_abandoned(async { carry(job, connect(port).await?).await }).await;
-    carried.flatten().describe(format_args!("port {port} of the sandbox"))
+    let result = job.until_cancelled(async { relay(job, connect(port).await?).await }).await;
+    result.flatten().describe(format_args!("port {port} of the sandbox"))
 }
 
 async fn connect(port: u32) -> io::Result<TcpStream> {
@@ -26,11 +26,11 @@ async fn connect(port: u32) -> io::Result<TcpStream> {
     }
 }
 
-async fn carry(job: &Job, mut stream: TcpStream) -> io::Result<()> {
+async fn relay(job: &Job, mut stream: TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    job.started(0);
+    job.mark_started(0);
     let (mut from_server, mut to_server) = stream.split();
-    let inward = async {
+    let upstream = async {
         while let Some(data) = job.read().await? {
             if to_server.write_all(&data).await.is_err() {
                 // The server has stopped reading, but its answer may still be on its way.
@@ -40,7 +40,7 @@ async fn carry(job: &Job, mut stream: TcpStream) -> io::Result<()> {
         let _ = to_server.shutdown().await;
         Ok(())
     };
-    let outward = async {
+    let downstream = async {
         loop {
             let mut data = Vec::with_capacity(READ_SIZE);
             if from_server.read_buf(&mut data).await? == 0 {
@@ -51,5 +51,5 @@ async fn carry(job: &Job, mut stream: TcpStream) -> io::Result<()> {
             job.write(false, data.into()).await?;
         }
     };
-    tokio::try_join!(inward, outward).map(drop)
+    tokio::try_join!(upstream, downstream).map(drop)
 }

@@ -1,4 +1,4 @@
-//! Files described in full: with their absolute paths, their owners' names, and where their links lead.
+//! Describes files in full, with absolute paths, owner names and symlink targets.
 
 use std::collections::HashMap;
 use std::fs;
@@ -22,7 +22,7 @@ pub struct Describer {
 
 impl Describer {
     pub fn new() -> Self {
-        Self { users: account::names_in("/etc/passwd"), groups: account::names_in("/etc/group") }
+        Self { users: account::names_by_id("/etc/passwd"), groups: account::names_by_id("/etc/group") }
     }
 
     pub fn describe(&self, path: &Path) -> io::Result<FileInfo> {
@@ -32,7 +32,7 @@ impl Describer {
         let target = metadata.is_symlink().then(|| fs::canonicalize(path).ok()).flatten();
         let mut xattrs = xattrs(path).unwrap_or_default().xattrs;
         xattrs.retain(|xattr| xattr.name.starts_with(b"user."));
-        let path = tidied(path);
+        let path = normalize(path);
         let details = FileDetails {
             owner: name(&self.users, metadata.uid()),
             group: name(&self.groups, metadata.gid()),
@@ -48,28 +48,29 @@ impl Describer {
     }
 }
 
-fn tidied(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut tidy, part| {
+fn normalize(path: &Path) -> PathBuf {
+    path.components().fold(PathBuf::new(), |mut normalized, part| {
         match part {
-            Component::ParentDir => drop(tidy.pop()),
-            part => tidy.push(part),
+            Component::ParentDir => drop(normalized.pop()),
+            part => normalized.push(part),
         }
-        tidy
+        normalized
     })
 }
 
-/// In the order of their names, each folder before what it holds. Links below `root` are not followed.
+/// Lists a tree in name order, parents first. Symlinks below `root` are not followed.
 pub fn walk(root: &Path, depth: u32, pipe: Pipe) -> io::Result<()> {
-    let children = |folder: &Path, level: u32| {
+    let children = |dir: &Path, level: u32| {
         let mut paths =
-            fs::read_dir(folder)?.map(|entry| Ok((entry?.path(), level))).collect::<io::Result<Vec<_>>>()?;
+            fs::read_dir(dir)?.map(|entry| Ok((entry?.path(), level))).collect::<io::Result<Vec<_>>>()?;
         paths.sort_by(|a, b| b.cmp(a));
         io::Result::Ok(paths)
     };
-    let (describer, mut out, mut pending) =
-        (Describer::new(), BufWriter::with_capacity(CHUNK, pipe), children(root, 1)?);
+    let describer = Describer::new();
+    let mut out = BufWriter::with_capacity(CHUNK, pipe);
+    let mut pending = children(root, 1)?;
     while let Some((path, level)) = pending.pop() {
-        // It may have gone since it was listed.
+        // The file may have been removed since it was listed.
         let Ok(info) = describer.describe(&path) else { continue };
         out.write_all(&info.encode_length_delimited_to_vec())?;
         if level < depth && info.mode & libc::S_IFMT == libc::S_IFDIR {
@@ -81,5 +82,5 @@ pub fn walk(root: &Path, depth: u32, pipe: Pipe) -> io::Result<()> {
 
 #[test]
 fn dots_are_taken_out_of_a_path() {
-    assert_eq!(tidied("/a//./b/../c/".as_ref()), Path::new("/a/c"));
+    assert_eq!(normalize("/a//./b/../c/".as_ref()), Path::new("/a/c"));
 }

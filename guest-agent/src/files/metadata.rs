@@ -30,11 +30,12 @@ pub fn file_info(path: &Path, metadata: &Metadata) -> FileInfo {
 }
 
 pub fn xattrs(path: &Path) -> io::Result<Xattrs> {
-    // Most files have none, and need no buffers.
+    // Most files have no extended attributes, and need no buffers.
     if listxattr(path, &mut [0u8; 1][..]) == Ok(0) {
         return Ok(Xattrs::default());
     }
-    let (mut names, mut value) = (vec![0; MAX_XATTR_SIZE], vec![0; MAX_XATTR_SIZE]);
+    let mut names = vec![0; MAX_XATTR_SIZE];
+    let mut value = vec![0; MAX_XATTR_SIZE];
     let len = listxattr(path, &mut names[..])?;
     let read = |name: &[u8]| {
         let len = getxattr(path, name, &mut value[..])?;

@@ -1,4 +1,4 @@
-//! Files, with a given user's permissions. All of it runs off the agent's main thread.
+//! Implements file calls and file jobs. All of them run off the agent's main thread.
 
 mod bulk;
 pub mod changes;

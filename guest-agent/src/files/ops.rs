@@ -1,4 +1,4 @@
-//! The file operations that are over in one call.
+//! Implements the file operations that finish in one call.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -10,11 +10,12 @@ use rustix::fs::{XattrFlags, removexattr, setxattr};
 
 use super::details::Describer;
 use super::metadata::{file_info, xattrs};
-use super::user::Place;
+use super::user::ResolvedPath;
 
-pub fn apply(place: &Place, operation: Kind) -> Result<Option<reply::Kind>, Failure> {
-    let (path, shown) = (&place.path, place.path.display());
-    let done = match operation {
+pub fn apply(resolved: &ResolvedPath, operation: Kind) -> Result<Option<reply::Kind>, Failure> {
+    let path = &resolved.path;
+    let shown = path.display();
+    let result = match operation {
         Kind::Stat(_) => {
             return Ok(Some(reply::Kind::File(file_info(
                 path,
@@ -25,13 +26,13 @@ pub fn apply(place: &Place, operation: Kind) -> Result<Option<reply::Kind>, Fail
             return Ok(Some(reply::Kind::File(Describer::new().describe(path).describe(shown)?)));
         }
         Kind::GetXattrs(_) => return Ok(Some(reply::Kind::Xattrs(xattrs(path).describe(shown)?))),
-        Kind::MakeDir(_) => place.make_folders(path),
+        Kind::MakeDir(_) => resolved.create_dirs(path),
         Kind::MoveTo(to) => {
-            let to = place.resolve(&to);
-            if let Some(folder) =
-                to.parent().filter(|_| place.beneficiary.is_some() && path.symlink_metadata().is_ok())
+            let to = resolved.resolve(&to);
+            if let Some(dir) =
+                to.parent().filter(|_| resolved.new_owner.is_some() && path.symlink_metadata().is_ok())
             {
-                place.make_folders(folder).describe(folder.display())?;
+                resolved.create_dirs(dir).describe(dir.display())?;
             }
             return fs::rename(path, &to)
                 .describe(format_args!("moving {shown} to {}", to.display()))
@@ -45,5 +46,5 @@ pub fn apply(place: &Place, operation: Kind) -> Result<Option<reply::Kind>, Fail
         }
         Kind::RemoveXattr(name) => removexattr(path, name).map_err(Into::into),
     };
-    done.describe(shown).map(|()| None)
+    result.describe(shown).map(|()| None)
 }

@@ -1,4 +1,4 @@
-//! Writes a file under its own name where that is safe, so that watchers see it made or written.
+//! Writes a file in place where that is safe, so that watchers see a create or a write, not a rename.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -13,16 +13,16 @@ use prost::Message;
 use rustix::fs::{XattrFlags, removexattr, setxattr};
 
 use super::details::Describer;
-use super::user::Place;
+use super::user::ResolvedPath;
 use super::{bulk, metadata, write};
 use crate::job::Pipe;
 
 /// A failure leaves what was there before: no file, or the old one.
-pub fn put(place: &Place, options: Put, pipe: &mut Pipe) -> io::Result<()> {
-    let path = &place.path;
-    path.parent().map(|folder| place.make_folders(folder)).transpose()?;
+pub fn put(resolved: &ResolvedPath, options: Put, pipe: &mut Pipe) -> io::Result<()> {
+    let path = &resolved.path;
+    path.parent().map(|dir| resolved.create_dirs(dir)).transpose()?;
     match File::options().write(true).create_new(true).mode(0o644).open(path) {
-        Ok(file) => fill_new(place, file, pipe).inspect_err(|_| drop(fs::remove_file(path)))?,
+        Ok(file) => fill_new(resolved, file, pipe).inspect_err(|_| drop(fs::remove_file(path)))?,
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => overwrite(path, pipe)?,
         Err(error) => return Err(error),
     }
@@ -36,12 +36,12 @@ pub fn put(place: &Place, options: Put, pipe: &mut Pipe) -> io::Result<()> {
     pipe.write_all(&Describer::new().describe(path)?.encode_length_delimited_to_vec())
 }
 
-fn fill_new(place: &Place, mut file: File, pipe: &mut Pipe) -> io::Result<()> {
-    place.beneficiary.map(|(uid, gid)| fchown(&file, Some(uid), Some(gid))).transpose()?;
+fn fill_new(resolved: &ResolvedPath, mut file: File, pipe: &mut Pipe) -> io::Result<()> {
+    resolved.new_owner.map(|(uid, gid)| fchown(&file, Some(uid), Some(gid))).transpose()?;
     bulk::fill(&mut file, &[], pipe)
 }
 
-/// In place if all of the new contents fit in memory, and otherwise by a rename.
+/// Overwrites in place if the new contents fit in memory, and otherwise by a rename.
 fn overwrite(path: &Path, pipe: &mut Pipe) -> io::Result<()> {
     let mut contents = Vec::new();
     while let Some(data) = pipe.receive()? {
@@ -51,7 +51,8 @@ fn overwrite(path: &Path, pipe: &mut Pipe) -> io::Result<()> {
         }
     }
     let mut file = File::options().write(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
-    let (old, len) = (file.metadata()?, contents.len() as u64);
+    let old = file.metadata()?;
+    let len = contents.len() as u64;
     if len > old.len()
         && fallocate(&file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, len as i64) == Err(Errno::ENOSPC)
     {

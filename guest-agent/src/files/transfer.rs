@@ -1,4 +1,4 @@
-//! The jobs that move files and trees, each in constant memory.
+//! Runs the jobs that transfer files and trees, each in constant memory.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -14,22 +14,23 @@ use nix::fcntl::OFlag;
 use prost::Message;
 
 use super::metadata::file_info;
-use super::user::Place;
-use super::write::{self, open_now, sync, sync_tree};
+use super::user::ResolvedPath;
+use super::write::{self, open_nonblocking, sync, sync_tree};
 use super::{details, put, watch};
 use crate::job::Pipe;
 
-pub fn run(place: &Place, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
-    let (path, shown) = (&place.path, place.path.display());
+pub fn run(resolved: &ResolvedPath, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
+    let path = &resolved.path;
+    let shown = path.display();
     if !matches!(work, Kind::Watch(_)) {
-        pipe.job.started(0);
+        pipe.job.mark_started(0);
     }
     match work {
         Kind::Read(range) => read(path, range, &mut pipe).describe(format_args!("reading {shown}")),
         Kind::Write(_) => write::replace(path, &[], &mut pipe)
             .and_then(|()| sync(path))
             .describe(format_args!("writing {shown}")),
-        Kind::Put(options) => put::put(place, options, &mut pipe)
+        Kind::Put(options) => put::put(resolved, options, &mut pipe)
             .and_then(|()| sync(path))
             .describe(format_args!("writing {shown}")),
         Kind::Walk(depth) => details::walk(path, depth, pipe).describe(format_args!("listing {shown}")),
@@ -46,17 +47,17 @@ pub fn run(place: &Place, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
 }
 
 fn read(path: &Path, range: Range, pipe: &mut Pipe) -> io::Result<()> {
-    let mut file = open_now(path, OFlag::O_RDONLY)?;
+    let mut file = open_nonblocking(path, OFlag::O_RDONLY)?;
     if range.offset > 0 {
         file.seek(SeekFrom::Start(range.offset))?;
     }
-    let mut left = range.length.unwrap_or(u64::MAX);
-    while left > 0 {
-        let mut data = Vec::with_capacity(left.min(CHUNK as u64) as usize);
+    let mut remaining = range.length.unwrap_or(u64::MAX);
+    while remaining > 0 {
+        let mut data = Vec::with_capacity(remaining.min(CHUNK as u64) as usize);
         if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut data))? == 0 {
             break;
         }
-        left -= data.len() as u64;
+        remaining -= data.len() as u64;
         data.shrink_to_fit();
         pipe.send(data.into())?;
     }
@@ -68,7 +69,7 @@ fn list(path: &Path, pipe: Pipe) -> io::Result<()> {
     for entry in fs::read_dir(path)? {
         let entry = entry?;
         match entry.metadata() {
-            Err(gone) if gone.kind() == io::ErrorKind::NotFound => {}
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             metadata => {
                 out.write_all(&file_info(&entry.path(), &metadata?).encode_length_delimited_to_vec())?
             }

@@ -12,51 +12,51 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::account::Account;
 
-/// A path in the guest, and the home that relative paths start from.
-pub struct Place {
+/// A request's path, resolved against its user's home.
+pub struct ResolvedPath {
     pub path: PathBuf,
     home: PathBuf,
-    /// The uid and gid that get what root creates on a user's behalf.
-    pub(super) beneficiary: Option<(u32, u32)>,
+    /// When root works on a user's behalf, this uid and gid own what it creates.
+    pub(super) new_owner: Option<(u32, u32)>,
 }
 
-impl Place {
+impl ResolvedPath {
     pub(super) fn resolve(&self, path: &[u8]) -> PathBuf {
         self.home.join(OsStr::from_bytes(path))
     }
 
-    pub(super) fn make_folders(&self, folder: &Path) -> std::io::Result<()> {
-        let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
-        std::fs::create_dir_all(folder)?;
-        let Some((uid, gid)) = self.beneficiary else { return Ok(()) };
-        // A path that ends in `..` is some other folder, which may have been there before.
-        let mut made = missing.iter().filter(|folder| folder.file_name().is_some());
-        made.try_for_each(|folder| std::os::unix::fs::lchown(folder, Some(uid), Some(gid)))
+    pub(super) fn create_dirs(&self, dir: &Path) -> std::io::Result<()> {
+        let missing: Vec<_> = dir.ancestors().take_while(|dir| !dir.exists()).collect();
+        std::fs::create_dir_all(dir)?;
+        let Some((uid, gid)) = self.new_owner else { return Ok(()) };
+        // A path that ends in `..` names another directory, which may have existed before.
+        let mut created = missing.iter().filter(|dir| dir.file_name().is_some());
+        created.try_for_each(|dir| std::os::unix::fs::lchown(dir, Some(uid), Some(gid)))
     }
 }
 
 /// Runs `work` with the permissions of the path's user.
 pub async fn as_user<T: Send + 'static>(
     path: Option<UserPath>,
-    work: impl FnOnce(&Place) -> Result<T, Failure> + Send + 'static,
+    work: impl FnOnce(&ResolvedPath) -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
-    let wanted = path
+    let requested = path
         .filter(|path| !path.path.is_empty())
         .ok_or_else(|| Failure::new(Kind::Invalid, "the path is empty"))?;
     crate::blocking::run(move || {
-        let account = Account::find(&wanted.user)?;
-        let place = Place {
-            path: Path::new(&account.home).join(OsStr::from_bytes(&wanted.path)),
+        let account = Account::find(&requested.user)?;
+        let resolved = ResolvedPath {
+            path: Path::new(&account.home).join(OsStr::from_bytes(&requested.path)),
             home: account.home.clone().into(),
-            beneficiary: wanted.elevated.then_some((account.uid, account.gid)),
+            new_owner: requested.elevated.then_some((account.uid, account.gid)),
         };
-        if wanted.elevated || (account.uid, account.gid) == (0, 0) {
-            return work(&place);
+        if requested.elevated || (account.uid, account.gid) == (0, 0) {
+            return work(&resolved);
         }
-        // A thread that ends with the work, so that no later work can run as this user by mistake.
+        // The thread ends with the work, so that no later work can run as this user by mistake.
         let thread = std::thread::Builder::new().spawn(move || {
-            assume(&account).describe(format_args!("acting as {}", account.name))?;
-            work(&place)
+            switch_thread_user(&account).describe(format_args!("acting as {}", account.name))?;
+            work(&resolved)
         });
         thread
             .describe("starting a thread")?
@@ -66,8 +66,8 @@ pub async fn as_user<T: Send + 'static>(
     .await
 }
 
-/// Only the effective ids change, so the user can't signal this thread.
-fn assume(account: &Account) -> rustix::io::Result<()> {
+/// Only the effective ids change, so the user can't signal this thread. nix would change every thread's.
+fn switch_thread_user(account: &Account) -> rustix::io::Result<()> {
     set_thread_groups(&account.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     set_thread_res_gid(None, Gid::from_raw(account.gid), None)?;
     set_thread_res_uid(None, Uid::from_raw(account.uid), None)

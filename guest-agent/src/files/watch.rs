@@ -1,4 +1,4 @@
-//! Reports changes under a folder, by inotify.
+//! Reports changes under a directory, by inotify.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -15,7 +15,7 @@ use tokio::io::Interest;
 
 use crate::job::Pipe;
 
-const KINDS: [(AddWatchFlags, Kind); 6] = [
+const EVENT_KINDS: [(AddWatchFlags, Kind); 6] = [
     (AddWatchFlags::IN_CREATE, Kind::Created),
     (AddWatchFlags::IN_MOVED_TO, Kind::Created),
     (AddWatchFlags::IN_MODIFY, Kind::Written),
@@ -28,12 +28,12 @@ struct Watcher<'a> {
     root: &'a Path,
     recursive: bool,
     inotify: &'a Inotify,
-    /// Relative to the root, by watch descriptor.
-    folders: HashMap<WatchDescriptor, PathBuf>,
+    /// These paths are relative to the root.
+    dirs: HashMap<WatchDescriptor, PathBuf>,
     unsent: Vec<u8>,
 }
 
-/// Ends when the host leaves, or the folder is removed.
+/// Runs until the host detaches, or the directory is removed.
 pub fn watch(root: &Path, recursive: bool, mut pipe: Pipe) -> io::Result<()> {
     let runtime = pipe.runtime.clone();
     let _entered = runtime.enter();
@@ -41,13 +41,13 @@ pub fn watch(root: &Path, recursive: bool, mut pipe: Pipe) -> io::Result<()> {
     let readiness =
         airlock_protocol::readiness::watch(inotify.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
     let mut watcher =
-        Watcher { root, recursive, inotify: &inotify, folders: HashMap::new(), unsent: Vec::new() };
+        Watcher { root, recursive, inotify: &inotify, dirs: HashMap::new(), unsent: Vec::new() };
     watcher.add(PathBuf::new(), false)?;
-    pipe.job.started(0);
+    pipe.job.mark_started(0);
 
     let mut caught_up_requested = false;
     let mut input_open = true;
-    while !watcher.folders.is_empty() {
+    while !watcher.dirs.is_empty() {
         match inotify.read_events() {
             Ok(events) => watcher.handle_events(events)?,
             Err(Errno::EAGAIN) if caught_up_requested => {
@@ -77,34 +77,34 @@ impl Watcher<'_> {
         self.unsent.extend(change.encode_length_delimited_to_vec());
     }
 
-    /// A `new` folder may have been filled before its watch began, so what it holds is reported.
-    fn add(&mut self, folder: PathBuf, new: bool) -> io::Result<()> {
-        let events = KINDS.iter().fold(AddWatchFlags::IN_ONLYDIR, |all, (flag, _)| all | *flag);
-        let mut pending = vec![folder];
-        while let Some(folder) = pending.pop() {
-            let path = self.root.join(&folder);
+    /// A `new` directory may have been filled before its watch began, so what it holds is reported.
+    fn add(&mut self, dir: PathBuf, new: bool) -> io::Result<()> {
+        let events = EVENT_KINDS.iter().fold(AddWatchFlags::IN_ONLYDIR, |all, (flag, _)| all | *flag);
+        let mut pending = vec![dir];
+        while let Some(dir) = pending.pop() {
+            let path = self.root.join(&dir);
             let descriptor = match self.inotify.add_watch(&path, events) {
-                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES) if !self.folders.is_empty() => continue,
+                Err(Errno::ENOENT | Errno::ENOTDIR | Errno::EACCES) if !self.dirs.is_empty() => continue,
                 Err(Errno::ENOSPC) => {
                     return Err(io::Error::other("too many folders; raise fs.inotify.max_user_watches"));
                 }
                 descriptor => descriptor?,
             };
             for entry in self.recursive.then(|| path.read_dir()).into_iter().flatten().flatten().flatten() {
-                let child = folder.join(entry.file_name());
+                let child = dir.join(entry.file_name());
                 if new {
                     self.report(Kind::Created, &child);
                 }
                 pending.extend(entry.file_type().is_ok_and(|kind| kind.is_dir()).then_some(child));
             }
-            self.folders.insert(descriptor, folder);
+            self.dirs.insert(descriptor, dir);
         }
         Ok(())
     }
 
     fn handle_events(&mut self, events: Vec<InotifyEvent>) -> io::Result<()> {
         for event in events {
-            if self.folders.is_empty() {
+            if self.dirs.is_empty() {
                 break;
             }
             self.handle_event(event)?;
@@ -120,19 +120,21 @@ impl Watcher<'_> {
             ));
         }
         if flags.contains(AddWatchFlags::IN_IGNORED) {
-            self.folders.remove(&event.wd);
+            self.dirs.remove(&event.wd);
         }
-        let Some((folder, name)) = self.folders.get(&event.wd).zip(event.name) else {
+        let Some((dir, name)) = self.dirs.get(&event.wd).zip(event.name) else {
             return Ok(());
         };
-        let Some(&(_, kind)) = KINDS.iter().find(|(flag, _)| flags.contains(*flag)) else { return Ok(()) };
-        let path = folder.join(name);
+        let Some(&(_, kind)) = EVENT_KINDS.iter().find(|(flag, _)| flags.contains(*flag)) else {
+            return Ok(());
+        };
+        let path = dir.join(name);
         self.report(kind, &path);
         match kind {
             _ if !self.recursive || !flags.contains(AddWatchFlags::IN_ISDIR) => {}
             Kind::Created => self.add(path, true)?,
             Kind::Renamed => {
-                for (descriptor, _) in self.folders.extract_if(|_, folder| folder.starts_with(&path)) {
+                for (descriptor, _) in self.dirs.extract_if(|_, dir| dir.starts_with(&path)) {
                     let _ = self.inotify.rm_watch(descriptor);
                 }
             }

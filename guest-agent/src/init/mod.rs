@@ -21,11 +21,11 @@ const OPEN_FILES_SOFT_LIMIT: u64 = 1 << 16;
 const OPEN_FILES_HARD_LIMIT: u64 = 1 << 20;
 const RAMFS_MAGIC: FsType = FsType(0x8584_58f6);
 
-/// Proof that this process is a guest's init. All that mounts, freezes or sets a clock stems from it.
+/// Proves that this process is a guest's init. Mounting, freezing and setting the clock all require it.
 pub struct Guest(Transport);
 
 impl Guest {
-    /// A container's init is PID 1 too, so this also wants our kernel parameter and a bare initramfs.
+    /// A container's init is PID 1 too, so this also requires our kernel parameter and a bare initramfs.
     pub fn detect() -> Option<Self> {
         let transport = match std::env::var(airlock_protocol::TRANSPORT_PARAMETER).ok()?.as_str() {
             "vsock" => Transport::Vsock,
@@ -44,7 +44,7 @@ impl Guest {
 }
 
 pub fn boot(_: &Guest) -> Result<System> {
-    mounts::early()?;
+    mounts::dev_and_sys()?;
     load_modules()?;
     let system = mounts::switch_root()?;
     crate::ioctl::bring_up("lo").context("starting the loopback interface")?;

@@ -1,4 +1,4 @@
-//! The guest's mounts: an overlay of the writable disk on the template's image, and the usual rest.
+//! Mounts the root, an overlay of the writable disk on the template's image, and the virtual file systems.
 
 use std::ffi::CStr;
 use std::fs::{self, File};
@@ -17,29 +17,35 @@ use crate::files::changes::Layers;
 use crate::identity::IdentityFiles;
 use crate::trust::TrustFiles;
 
-const PLAIN: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
-const NO_EXEC: MsFlags = PLAIN.union(MsFlags::MS_NOEXEC);
+const NO_SUID_OR_DEV: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+const NO_SUID_DEV_OR_EXEC: MsFlags = NO_SUID_OR_DEV.union(MsFlags::MS_NOEXEC);
 
-/// What the agent keeps from the boot.
+/// The agent keeps these handles from the boot.
 pub struct System {
-    /// The ext4 under the overlay. Unlike the overlay, it can be frozen.
+    /// This is the ext4 under the overlay, which can be frozen while the overlay can't.
     pub disk: OwnedFd,
     pub identity: IdentityFiles,
     pub trust: TrustFiles,
     pub layers: Layers,
 }
 
-fn mount(source: impl AsRef<Path>, target: &str, kind: &str, flags: MsFlags, options: &CStr) -> Result<()> {
+fn mount(
+    source: impl AsRef<Path>,
+    target: &str,
+    fs_type: &str,
+    flags: MsFlags,
+    options: &CStr,
+) -> Result<()> {
     fs::create_dir_all(target).with_context(|| format!("making {target}"))?;
-    nix::mount::mount(Some(source.as_ref()), target, Some(kind), flags, Some(options))
+    nix::mount::mount(Some(source.as_ref()), target, Some(fs_type), flags, Some(options))
         .map_err(io::Error::from)
-        .with_context(|| format!("mounting {kind} on {target}"))
+        .with_context(|| format!("mounting {fs_type} on {target}"))
 }
 
-/// What finding the disks needs.
-pub fn early() -> Result<()> {
+/// The disks can't be found until these two are mounted.
+pub fn dev_and_sys() -> Result<()> {
     mount("dev", "/dev", "devtmpfs", MsFlags::MS_NOSUID, c"mode=755")?;
-    mount("sys", "/sys", "sysfs", NO_EXEC, c"")
+    mount("sys", "/sys", "sysfs", NO_SUID_DEV_OR_EXEC, c"")
 }
 
 pub fn switch_root() -> Result<System> {
@@ -50,11 +56,11 @@ pub fn switch_root() -> Result<System> {
     mount(disk, "/disk", "ext4", MsFlags::MS_NOATIME, c"noinit_itable")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
-    mount("trust", "/trust", "tmpfs", PLAIN, c"size=16m,mode=755")?;
+    mount("trust", "/trust", "tmpfs", NO_SUID_OR_DEV, c"size=16m,mode=755")?;
     let trust = TrustFiles::create(Path::new("/image"), Path::new("/trust"));
     let layers = c"lowerdir=/trust:/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
     mount("overlay", "/new-root", "overlay", MsFlags::MS_NOATIME, layers)?;
-    mount("identity", "/identity", "tmpfs", NO_EXEC, c"size=4m")?;
+    mount("identity", "/identity", "tmpfs", NO_SUID_DEV_OR_EXEC, c"size=4m")?;
     let identity = IdentityFiles::create(Path::new("/identity"))?;
     let disk = File::open("/disk")?.into();
     let merged = open_tree(
@@ -72,13 +78,13 @@ pub fn switch_root() -> Result<System> {
     chroot(".").map_err(io::Error::from)?;
     std::env::set_current_dir("/")?;
 
-    early()?;
-    mount("proc", "/proc", "proc", NO_EXEC, c"")?;
-    let terminals = c"gid=5,mode=620,ptmxmode=666";
-    mount("devpts", "/dev/pts", "devpts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, terminals)?;
-    mount("shm", "/dev/shm", "tmpfs", PLAIN, c"mode=1777")?;
+    dev_and_sys()?;
+    mount("proc", "/proc", "proc", NO_SUID_DEV_OR_EXEC, c"")?;
+    let devpts_options = c"gid=5,mode=620,ptmxmode=666";
+    mount("devpts", "/dev/pts", "devpts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, devpts_options)?;
+    mount("shm", "/dev/shm", "tmpfs", NO_SUID_OR_DEV, c"mode=1777")?;
     // Without favordynmods, each move into a cgroup waits out an RCU grace period.
-    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", NO_EXEC, c"favordynmods")?;
+    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", NO_SUID_DEV_OR_EXEC, c"favordynmods")?;
     for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))?;
     }

@@ -11,12 +11,12 @@ use super::handle::Job;
 use super::state::State;
 use super::table::Jobs;
 
-/// How long an attachment whose link broke still holds output back, waiting for the host.
-const LEASE_SECONDS: u32 = 120;
+/// After a dropped link, an attachment holds its unacknowledged output for this long.
+const REATTACH_TIMEOUT_SECS: u32 = 120;
 
 pub type Events = mpsc::Sender<Result<FromJob, Status>>;
 
-/// What one link has told its reader so far.
+/// A session is one attachment on one link. It tracks what has been sent there.
 pub struct Session {
     job: Arc<Job>,
     attachment: String,
@@ -24,8 +24,8 @@ pub struct Session {
     unsent_opened: Option<Opened>,
     next_output: u64,
     input_acked: u64,
-    told_output_end: bool,
-    told_done: bool,
+    sent_output_end: bool,
+    sent_done: bool,
 }
 
 impl Session {
@@ -40,24 +40,26 @@ impl Session {
             next_output: opened.offset,
             unsent_opened: Some(opened),
             input_acked: 0,
-            told_output_end: false,
-            told_done: false,
+            sent_output_end: false,
+            sent_done: false,
         })
     }
 
     pub async fn serve(mut self, jobs: &Jobs, mut requests: Streaming<ToJob>, events: Events) {
-        let (job, attachment, generation) = (self.job.clone(), self.attachment.clone(), self.generation);
-        let left = tokio::select! {
+        let job = self.job.clone();
+        let attachment = self.attachment.clone();
+        let generation = self.generation;
+        let detached = tokio::select! {
             biased;
-            left = receive(&job, &attachment, &mut requests) => left,
+            detached = receive(&job, &attachment, &mut requests) => detached,
             () = self.send(&events) => false,
         };
-        if !left {
+        if !detached {
             let _ = events.try_send(Err(Status::unavailable("the attachment has moved to another link")));
             drop((requests, events));
             let mut changes = job.state.subscribe();
-            // A second at a time, so that the clock's leap after a long snapshot counts as only one.
-            for _ in 0..LEASE_SECONDS {
+            // The wait is in one-second steps, so a clock jump after a snapshot uses up only one.
+            for _ in 0..REATTACH_TIMEOUT_SECS {
                 let resumed = changes.wait_for(|state| !self.is_current(state));
                 if tokio::time::timeout(Duration::from_secs(1), resumed).await.is_ok() {
                     break;
@@ -71,7 +73,7 @@ impl Session {
         state.attachments.get(&self.attachment).is_some_and(|known| known.generation == self.generation)
     }
 
-    /// Returns when the link is gone, or the attachment is no longer this session's.
+    /// Returns when the link drops, or a newer session takes over the attachment.
     async fn send(&mut self, events: &Events) {
         let mut changes = self.job.state.subscribe();
         loop {
@@ -80,7 +82,7 @@ impl Session {
                 if !self.is_current(&state) {
                     return;
                 }
-                self.next(&state)
+                self.next_message(&state)
             };
             let alive = match message {
                 Some(message) => events.send(Ok(message.into())).await.is_ok(),
@@ -92,7 +94,7 @@ impl Session {
         }
     }
 
-    fn next(&mut self, state: &State) -> Option<from_job::Message> {
+    fn next_message(&mut self, state: &State) -> Option<from_job::Message> {
         if let Some(pid) = state.pid {
             if let Some(opened) = self.unsent_opened.take() {
                 let terminal = self.job.process.as_ref().is_some_and(|process| process.terminal);
@@ -104,7 +106,7 @@ impl Session {
                 }));
             }
             let input_end = state.attachments.get(&self.attachment)?.input_end;
-            if input_end > self.input_acked && state.wants_input() {
+            if input_end > self.input_acked && state.has_input_room() {
                 self.input_acked = input_end;
                 return Some(from_job::Message::InputAck(input_end));
             }
@@ -112,25 +114,25 @@ impl Session {
                 self.next_output += output.data.len() as u64;
                 return Some(from_job::Message::Output(output));
             }
-            if state.output_ended && !std::mem::replace(&mut self.told_output_end, true) {
+            if state.output_ended && !std::mem::replace(&mut self.sent_output_end, true) {
                 return Some(from_job::Message::OutputEnd(Empty {}));
             }
         }
-        let done = state.done.as_ref().filter(|_| !self.told_done)?;
-        self.told_done = true;
+        let done = state.done.as_ref().filter(|_| !self.sent_done)?;
+        self.sent_done = true;
         Some(from_job::Message::Done(done.clone()))
     }
 }
 
-/// Returns whether the host left on purpose.
+/// Returns true if the host sent `leave`, and false if the link dropped.
 async fn receive(job: &Job, attachment: &str, requests: &mut Streaming<ToJob>) -> bool {
     while let Ok(Some(request)) = requests.message().await {
         match request.message {
             Some(to_job::Message::Input(input)) => {
-                job.state.send_modify(|state| state.accept(attachment, input))
+                job.state.send_modify(|state| state.accept_input(attachment, input))
             }
             Some(to_job::Message::Ack(offset)) => {
-                job.state.send_modify(|state| state.ack(attachment, offset))
+                job.state.send_modify(|state| state.ack_output(attachment, offset))
             }
             Some(to_job::Message::Leave(_)) => return true,
             Some(to_job::Message::Open(_)) | None => {}
@@ -139,7 +141,7 @@ async fn receive(job: &Job, attachment: &str, requests: &mut Streaming<ToJob>) -
     false
 }
 
-pub async fn refuse(events: &Events, failure: Failure) {
+pub async fn reject(events: &Events, failure: Failure) {
     let done = Done { failure: Some(failure), exit: None };
     let _ = events.send(Ok(from_job::Message::Done(done).into())).await;
 }

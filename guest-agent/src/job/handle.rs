@@ -17,10 +17,10 @@ pub trait ProcessControl: Send + Sync {
     fn resize(&self, size: TerminalSize) -> Option<io::Result<()>>;
 }
 
-/// The worker's view of a job: input to read, output to write, and a result to give.
+/// A worker reads its input from a job, and writes its output and result to it.
 pub struct Job {
     pub id: String,
-    /// What `ps` shows of a process. Other jobs have none, and end with their last attachment.
+    /// Only a process has this. Any other job is cancelled when its last attachment ends.
     pub process: Option<ProcessInfo>,
     /// The reference expires when the process exits, so no signal can reach a reused pid.
     pub control: OnceLock<Weak<dyn ProcessControl>>,
@@ -28,7 +28,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn started(&self, pid: u32) {
+    pub fn mark_started(&self, pid: u32) {
         self.state.send_modify(|state| state.pid = Some(pid));
     }
 
@@ -43,24 +43,24 @@ impl Job {
         });
     }
 
-    /// Waits while attached readers are a whole buffer behind.
+    /// Waits while an attached reader is a whole window behind.
     pub async fn write(&self, stderr: bool, data: Bytes) -> io::Result<()> {
         let len = data.len();
-        self.change_when(|state| state.has_room(len), |state| state.log.push(stderr, data)).await
+        self.update_when(|state| state.has_room(len), |state| state.log.push(stderr, data)).await
     }
 
-    /// The next input, or `None` at its end.
+    /// Returns the next input, or `None` at its end.
     pub async fn read(&self) -> io::Result<Option<Bytes>> {
-        self.change_when(|state| state.has_input() || state.input_ended, State::take_input).await
+        self.update_when(|state| state.has_input() || state.input_ended, State::take_input).await
     }
 
     pub fn end_output(&self) {
         self.state.send_modify(|state| state.output_ended = true);
     }
 
-    pub async fn unless_abandoned<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
+    pub async fn until_cancelled<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
         tokio::select! {
-            Err(abandoned) = self.change_when(|_| false, |_| ()) => Err(abandoned),
+            Err(cancelled) = self.update_when(|_| false, |_| ()) => Err(cancelled),
             result = work => Ok(result),
         }
     }
@@ -69,26 +69,26 @@ impl Job {
         self.state.send_modify(State::close_input);
     }
 
-    /// Waits until `ready`, then applies `change` under the same lock. Fails once the job is abandoned.
-    async fn change_when<T>(
+    /// Waits until `ready`, then applies `update` under the same lock. Fails once the job is cancelled.
+    async fn update_when<T>(
         &self,
         ready: impl Fn(&State) -> bool,
-        change: impl FnOnce(&mut State) -> T,
+        update: impl FnOnce(&mut State) -> T,
     ) -> io::Result<T> {
         let mut changes = self.state.subscribe();
-        let mut change = Some(change);
+        let mut update = Some(update);
         loop {
-            let mut outcome = None;
+            let mut result = None;
             self.state.send_if_modified(|state| {
-                if state.abandoned {
-                    outcome = Some(Err(io::Error::other("the host abandoned the job")));
+                if state.cancelled {
+                    result = Some(Err(io::Error::other("the host abandoned the job")));
                 } else if ready(state) {
-                    outcome = change.take().map(|change| Ok(change(state)));
+                    result = update.take().map(|update| Ok(update(state)));
                 }
-                outcome.is_some()
+                result.is_some()
             });
-            match outcome {
-                Some(outcome) => return outcome,
+            match result {
+                Some(result) => return result,
                 None => changes.changed().await.map_err(io::Error::other)?,
             }
         }

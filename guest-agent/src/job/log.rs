@@ -1,22 +1,22 @@
-//! The newest part of a job's output, addressed by offset.
+//! Buffers the newest part of a job's output, addressed by offset.
 
 use std::collections::VecDeque;
 
 use airlock_protocol::guest::Output;
 use bytes::{Buf, Bytes};
 
-/// Small writes are joined up to this size, so that each does not cost a whole chunk.
-const JOIN_UP_TO: usize = 4096;
-/// Bounds the bookkeeping for a process that alternates between stdout and stderr byte by byte.
+/// Small writes are coalesced, so that each doesn't cost a whole chunk.
+const MAX_COALESCED_SIZE: usize = 4096;
+/// This bounds the overhead of a process that alternates between stdout and stderr byte by byte.
 const MAX_CHUNKS: usize = 16_384;
 
-pub struct Log {
+pub struct OutputLog {
     capacity: usize,
     chunks: VecDeque<Output>,
     end: u64,
 }
 
-impl Log {
+impl OutputLog {
     pub fn new(capacity: usize) -> Self {
         Self { capacity, chunks: VecDeque::new(), end: 0 }
     }
@@ -29,7 +29,7 @@ impl Log {
         self.end
     }
 
-    /// Whether `len` more bytes fit without dropping any at or after `keep_from`.
+    /// Returns whether `len` more bytes fit without dropping any at or after `keep_from`.
     pub fn has_room(&self, len: usize, keep_from: u64) -> bool {
         let chunk_free = self.chunks.len() < MAX_CHUNKS || self.chunks[1].offset <= keep_from;
         chunk_free && self.end.saturating_sub(keep_from) as usize + len <= self.capacity
@@ -40,7 +40,7 @@ impl Log {
         let offset = self.end;
         self.end += data.len() as u64;
         match self.chunks.back_mut() {
-            Some(last) if last.stderr == stderr && last.data.len() + data.len() <= JOIN_UP_TO => {
+            Some(last) if last.stderr == stderr && last.data.len() + data.len() <= MAX_COALESCED_SIZE => {
                 last.data = [&last.data[..], &data].concat().into();
             }
             _ => self.chunks.push_back(Output { offset, data, stderr }),
@@ -60,7 +60,7 @@ impl Log {
         }
     }
 
-    /// The bytes from `offset` to the end of their chunk.
+    /// Returns the bytes from `offset` to the end of their chunk.
     pub fn read(&self, offset: u64) -> Option<Output> {
         let chunk =
             &self.chunks[self.chunks.partition_point(|chunk| chunk.offset <= offset).checked_sub(1)?];
@@ -87,14 +87,17 @@ mod tests {
         fn it_holds_exactly_the_newest_bytes(
             writes in prop::collection::vec((any::<bool>(), prop::collection::vec(any::<u8>(), 1..50)), 0..40),
         ) {
-            let (mut log, mut written) = (Log::new(100), Vec::new());
+            let mut log = OutputLog::new(100);
+            let mut written = Vec::new();
             for (stderr, data) in writes {
-                let (keep_from, fits) = (log.start(), log.has_room(data.len(), log.start()));
+                let keep_from = log.start();
+                let fits = log.has_room(data.len(), keep_from);
                 written.extend(data.iter().map(|&byte| (stderr, byte)));
                 log.push(stderr, data.into());
                 prop_assert_eq!(fits, log.start() == keep_from);
             }
-            let (mut offset, mut read) = (log.start(), Vec::new());
+            let mut offset = log.start();
+            let mut read = Vec::new();
             while let Some(chunk) = log.read(offset) {
                 offset += chunk.data.len() as u64;
                 read.extend(chunk.data.iter().map(|&byte| (chunk.stderr, byte)));

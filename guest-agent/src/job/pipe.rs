@@ -1,4 +1,4 @@
-//! A job's input and output, for a thread that blocks.
+//! Adapts a job's input and output to blocking `Read` and `Write`.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -28,9 +28,9 @@ impl Pipe {
         self.runtime.block_on(self.job.write(false, data))
     }
 
-    /// Fails if the job is abandoned first.
+    /// Fails if the job is cancelled first.
     pub fn wait_for<T>(&self, event: impl Future<Output = T>) -> io::Result<T> {
-        self.runtime.block_on(self.job.unless_abandoned(event))
+        self.runtime.block_on(self.job.until_cancelled(event))
     }
 }
 

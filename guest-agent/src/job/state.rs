@@ -1,4 +1,4 @@
-//! One job's state, and the rules for its input and output. No I/O happens here.
+//! Holds one job's state, and the rules for its input and output. No I/O happens here.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -7,49 +7,49 @@ use airlock_protocol::guest::failure::Kind;
 use airlock_protocol::guest::{Done, Failure, Input, Open, Opened};
 use bytes::Bytes;
 
-use super::log::Log;
+use super::log::OutputLog;
 
 const MAX_ATTACHMENTS: usize = 64;
 
-/// A reader and writer. It outlasts the link that it came by.
+/// An attachment is one client's position in a job's input and output. It outlives its link.
 pub struct Attachment {
-    /// Counts the links that have served it. Only the newest may act for it.
+    /// This grows with each re-attach, so that an older session can tell that it is stale.
     pub generation: u64,
     acked: u64,
-    observes: bool,
-    /// Its supervisor has died. It holds the output for whoever attaches next.
+    is_observer: bool,
+    /// An orphan's supervisor has died. It holds the output for whoever attaches next.
     pub orphaned: bool,
     pub input_end: u64,
 }
 
 pub struct State {
-    pub log: Log,
+    pub log: OutputLog,
     pub attachments: HashMap<String, Attachment>,
-    /// The first byte that no reader has acknowledged.
-    unread: u64,
+    /// No reader has acknowledged output from this offset on. Observers don't count.
+    first_unread: u64,
     input: VecDeque<Bytes>,
-    queued: usize,
+    queued_bytes: usize,
     pub input_ended: bool,
     pub output_ended: bool,
-    /// Set once the job has started: a process's id, or zero.
+    /// This is `None` until the job starts, and zero for a job that is not a process.
     pub pid: Option<u32>,
     pub done: Option<Done>,
-    pub abandoned: bool,
+    pub cancelled: bool,
 }
 
 impl State {
     pub fn new() -> Self {
         Self {
-            log: Log::new(WINDOW),
+            log: OutputLog::new(WINDOW),
             attachments: HashMap::new(),
-            unread: 0,
+            first_unread: 0,
             input: VecDeque::new(),
-            queued: 0,
+            queued_bytes: 0,
             input_ended: false,
             output_ended: false,
             pid: None,
             done: None,
-            abandoned: false,
+            cancelled: false,
         }
     }
 
@@ -68,52 +68,52 @@ impl State {
             }
         }
         self.attachments.retain(|_, attachment| open.observe || !attachment.orphaned);
-        let wanted = open.offset.unwrap_or(self.unread).min(self.log.end());
-        let offset = wanted.max(self.log.start());
+        let requested = open.offset.unwrap_or(self.first_unread).min(self.log.end());
+        let offset = requested.max(self.log.start());
         let fresh = Attachment {
             generation: 0,
             acked: offset,
-            observes: open.observe,
+            is_observer: open.observe,
             orphaned: false,
             input_end: 0,
         };
         let attachment = self.attachments.entry(open.attachment.clone()).or_insert(fresh);
         attachment.generation += 1;
         let opened =
-            Opened { offset, dropped: offset - wanted, produced: self.log.end(), ..Opened::default() };
+            Opened { offset, dropped: offset - requested, produced: self.log.end(), ..Opened::default() };
         Ok((attachment.generation, opened))
     }
 
-    pub fn ack(&mut self, attachment: &str, offset: u64) {
+    pub fn ack_output(&mut self, attachment: &str, offset: u64) {
         let Some(attachment) = self.attachments.get_mut(attachment) else { return };
         attachment.acked = offset.clamp(attachment.acked, self.log.end());
-        if !attachment.observes {
-            self.unread = self.unread.max(attachment.acked);
+        if !attachment.is_observer {
+            self.first_unread = self.first_unread.max(attachment.acked);
         }
     }
 
-    /// Whether output fits without dropping a byte that an attached reader lacks.
+    /// Returns whether output fits without dropping a byte that an attached reader hasn't acknowledged.
     pub fn has_room(&self, len: usize) -> bool {
         let keep_from = self.attachments.values().map(|attachment| attachment.acked).min();
         keep_from.is_none_or(|keep_from| self.log.has_room(len, keep_from))
     }
 
     /// Queues the part of `input` that has not been seen before.
-    pub fn accept(&mut self, attachment: &str, input: Input) {
+    pub fn accept_input(&mut self, attachment: &str, input: Input) {
         let Some(attachment) = self.attachments.get_mut(attachment) else { return };
         let Some(seen) = attachment.input_end.checked_sub(input.offset) else { return };
         let new = input.data.slice(input.data.len().min(seen as usize)..);
         attachment.input_end += new.len() as u64;
         if !new.is_empty() && !self.input_ended {
-            self.queued += new.len();
+            self.queued_bytes += new.len();
             self.input.push_back(new);
         }
         self.input_ended |= input.end;
     }
 
-    /// Acknowledgements wait while the queue is long, which is what holds writers back.
-    pub fn wants_input(&self) -> bool {
-        self.queued < WINDOW
+    /// Input is not acknowledged while the queue is full, which puts backpressure on writers.
+    pub fn has_input_room(&self) -> bool {
+        self.queued_bytes < WINDOW
     }
 
     pub fn has_input(&self) -> bool {
@@ -122,13 +122,15 @@ impl State {
 
     pub fn take_input(&mut self) -> Option<Bytes> {
         let data = self.input.pop_front()?;
-        self.queued -= data.len();
+        self.queued_bytes -= data.len();
         Some(data)
     }
 
-    /// Nobody reads the input any more. What still comes is acknowledged and dropped.
+    /// Discards queued input. Later input is acknowledged and dropped, so that writers don't stall.
     pub fn close_input(&mut self) {
-        (self.input, self.queued, self.input_ended) = (VecDeque::new(), 0, true);
+        self.input = VecDeque::new();
+        self.queued_bytes = 0;
+        self.input_ended = true;
     }
 }
 
@@ -145,7 +147,7 @@ mod tests {
         let mut state = State::new();
         state.attach(&open("a")).unwrap();
         for (offset, data) in [(0, "abc"), (0, "abc"), (1, "bcde"), (9, "gap")] {
-            state.accept("a", Input { offset, data: data.into(), end: false });
+            state.accept_input("a", Input { offset, data: data.into(), end: false });
         }
         assert_eq!(std::iter::from_fn(|| state.take_input()).collect::<Vec<_>>().concat(), b"abcde");
     }
@@ -156,7 +158,7 @@ mod tests {
         state.attach(&open("a")).unwrap();
         state.log.push(false, vec![0; WINDOW].into());
         assert!(!state.has_room(1));
-        state.ack("a", 10);
+        state.ack_output("a", 10);
         assert!(state.has_room(10) && !state.has_room(11));
 
         state.attachments.clear();

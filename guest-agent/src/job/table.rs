@@ -1,4 +1,4 @@
-//! Every job that the agent knows, by the id that its caller chose.
+//! Holds every job, by the id that its caller chose.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -11,17 +11,17 @@ use super::handle::Job;
 use super::state::State;
 
 pub const MAX_LIVE_JOBS: usize = 1024;
-/// Ended processes stay readable until they are pushed out by either limit.
-const MAX_ENDED: usize = 256;
+/// An ended process stays readable until either of these limits evicts it.
+const MAX_ENDED_JOBS: usize = 256;
 const MAX_ENDED_BYTES: u64 = 8 << 20;
 
-/// With this much of each command line, the whole list fits in one message.
-const COMMAND_SHOWN: usize = 200;
-const LONGEST_NOTE: usize = 16 << 10;
+/// Command lines are truncated so that the whole process list fits in one message.
+const MAX_COMMAND_LEN: usize = 200;
+const MAX_NOTE_LEN: usize = 16 << 10;
 
-fn describe(id: &str, command: &Command) -> ProcessInfo {
+fn initial_info(id: &str, command: &Command) -> ProcessInfo {
     let mut line = if command.argv.is_empty() { b"(login shell)".to_vec() } else { command.argv.join(&b' ') };
-    line.truncate(COMMAND_SHOWN);
+    line.truncate(MAX_COMMAND_LEN);
     line.shrink_to_fit();
     ProcessInfo {
         job: id.into(),
@@ -30,12 +30,12 @@ fn describe(id: &str, command: &Command) -> ProcessInfo {
         terminal: command.terminal.is_some(),
         started_unix_ms: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
         tag: command.tag.clone(),
-        note: if command.note.len() > LONGEST_NOTE { Vec::new() } else { command.note.clone() },
+        note: if command.note.len() > MAX_NOTE_LEN { Vec::new() } else { command.note.clone() },
         ..ProcessInfo::default()
     }
 }
 
-fn as_it_is(job: &Job) -> Option<ProcessInfo> {
+fn current_info(job: &Job) -> Option<ProcessInfo> {
     let state = job.state.borrow();
     let done = state.done.as_ref().map(|done| Done { exit: done.exit, failure: None });
     Some(ProcessInfo { pid: state.pid.unwrap_or(0), done, ..job.process.clone()? })
@@ -47,7 +47,7 @@ pub struct Jobs(Mutex<Table>);
 #[derive(Default)]
 struct Table {
     by_id: HashMap<String, Arc<Job>>,
-    /// Ended processes, oldest first, with the size of their output.
+    /// Ended processes are queued oldest first, each with the size of its output.
     ended: VecDeque<(Arc<Job>, u64)>,
     ended_bytes: u64,
 }
@@ -59,16 +59,16 @@ impl Jobs {
 
     pub fn get(&self, id: &str) -> Result<Arc<Job>, Failure> {
         let table = self.table();
-        let is_meant = |job: &&Arc<Job>| match (id.split_once(':'), &job.process) {
+        let matches_selector = |job: &&Arc<Job>| match (id.split_once(':'), &job.process) {
             (Some(("pid", pid)), Some(_)) => job.state.borrow().pid.is_some_and(|own| pid.parse() == Ok(own)),
             (Some(("tag", tag)), Some(process)) => !tag.is_empty() && process.tag == tag,
             _ => false,
         };
-        let freshness = |job: &&Arc<Job>| {
+        let preference = |job: &&Arc<Job>| {
             (job.state.borrow().done.is_none(), job.process.as_ref().map(|process| process.started_unix_ms))
         };
         let job = match id.contains(':') {
-            true => table.by_id.values().filter(is_meant).max_by_key(freshness).cloned(),
+            true => table.by_id.values().filter(matches_selector).max_by_key(preference).cloned(),
             false => table.by_id.get(id).cloned(),
         };
         job.ok_or_else(|| Failure::new(Kind::NotFound, format!("no process {id:?}; `airlock ps` lists them")))
@@ -82,7 +82,7 @@ impl Jobs {
             return Err(Failure::new(Kind::LimitReached, message));
         }
         let process = match &work.kind {
-            Some(work::Kind::Command(command)) => Some(describe(id, command)),
+            Some(work::Kind::Command(command)) => Some(initial_info(id, command)),
             _ => None,
         };
         let job = Arc::new(Job {
@@ -96,19 +96,19 @@ impl Jobs {
     }
 
     pub fn processes(&self) -> ProcessList {
-        let briefly =
-            |job: &Arc<Job>| Some(ProcessInfo { tag: String::new(), note: Vec::new(), ..as_it_is(job)? });
-        let mut processes: Vec<ProcessInfo> = self.table().by_id.values().filter_map(briefly).collect();
+        let summary =
+            |job: &Arc<Job>| Some(ProcessInfo { tag: String::new(), note: Vec::new(), ..current_info(job)? });
+        let mut processes: Vec<ProcessInfo> = self.table().by_id.values().filter_map(summary).collect();
         processes.sort_by_key(|process| (process.started_unix_ms, process.pid));
         ProcessList { processes }
     }
 
     pub fn process(&self, id: &str) -> Result<ProcessList, Failure> {
-        Ok(ProcessList { processes: as_it_is(&*self.get(id)?).into_iter().collect() })
+        Ok(ProcessList { processes: current_info(&*self.get(id)?).into_iter().collect() })
     }
 
-    /// Files an ended process, and forgets the oldest that nobody is reading.
-    pub fn retire(&self, job: Arc<Job>) {
+    /// Keeps an ended process readable, and evicts the oldest ones that have no attachment.
+    pub fn record_ended(&self, job: Arc<Job>) {
         let table = &mut *self.table();
         let size = {
             let log = &job.state.borrow().log;
@@ -116,28 +116,29 @@ impl Jobs {
         };
         table.ended.push_back((job, size));
         table.ended_bytes += size;
-        while table.ended.len() > MAX_ENDED || table.ended_bytes > MAX_ENDED_BYTES {
-            let unread = table.ended.iter().position(|(job, _)| job.state.borrow().attachments.is_empty());
-            let Some((job, size)) = unread.and_then(|at| table.ended.remove(at)) else { break };
+        while table.ended.len() > MAX_ENDED_JOBS || table.ended_bytes > MAX_ENDED_BYTES {
+            let unattached =
+                table.ended.iter().position(|(job, _)| job.state.borrow().attachments.is_empty());
+            let Some((job, size)) = unattached.and_then(|index| table.ended.remove(index)) else { break };
             table.ended_bytes -= size;
             table.by_id.remove(&job.id);
         }
     }
 
-    /// Ends the attachments that `ends` picks. A job that is not a process goes with its last one.
-    pub fn detach(&self, job: &Job, ends: impl Fn(&str, u64) -> bool) {
-        let mut abandoned = false;
+    /// Removes the matching attachments. A job that is not a process is cancelled with its last one.
+    pub fn detach(&self, job: &Job, should_detach: impl Fn(&str, u64) -> bool) {
+        let mut cancelled = false;
         job.state.send_modify(|state| {
-            state.attachments.retain(|id, attachment| !ends(id, attachment.generation));
-            abandoned = !state.abandoned && job.process.is_none() && state.attachments.is_empty();
-            state.abandoned |= abandoned;
+            state.attachments.retain(|id, attachment| !should_detach(id, attachment.generation));
+            cancelled = !state.cancelled && job.process.is_none() && state.attachments.is_empty();
+            state.cancelled |= cancelled;
         });
-        if abandoned {
+        if cancelled {
             self.table().by_id.remove(&job.id);
         }
     }
 
-    /// The host's half of every attachment is gone. If `adopted`, readers of processes may yet return.
+    /// Drops every attachment after the host has lost them. If `adopted`, processes keep theirs as orphans.
     pub fn detach_all(&self, adopted: bool) {
         let jobs: Vec<Arc<Job>> = self.table().by_id.values().cloned().collect();
         for job in jobs {

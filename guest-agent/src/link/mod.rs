@@ -2,9 +2,13 @@
 
 mod serial;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
+
+const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
 pub enum Transport {
@@ -15,12 +19,12 @@ pub enum Transport {
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
-/// Hands each new link to `take`: those on the vsock `port`, or on the serial port called `name`.
+/// Passes each new link to `on_link`. vsock listens on `port`, and serial on the port called `name`.
 pub async fn accept(
     transport: Transport,
     port: u32,
     name: &str,
-    mut take: impl FnMut(Box<dyn Io>),
+    mut on_link: impl FnMut(Box<dyn Io>),
 ) -> Result<()> {
     match transport {
         Transport::Vsock => {
@@ -28,13 +32,13 @@ pub async fn accept(
                 VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, port)).context("listening on vsock")?;
             loop {
                 match listener.accept().await {
-                    Ok((stream, peer)) if peer.cid() == VMADDR_CID_HOST => take(Box::new(stream)),
-                    // A process in the guest, by way of vsock's loopback.
+                    Ok((stream, peer)) if peer.cid() == VMADDR_CID_HOST => on_link(Box::new(stream)),
+                    // Any other peer is a process in the guest, connecting over vsock's loopback.
                     Ok(_) => {}
-                    Err(_) => tokio::time::sleep(std::time::Duration::from_millis(50)).await,
+                    Err(_) => tokio::time::sleep(ACCEPT_RETRY_INTERVAL).await,
                 }
             }
         }
-        Transport::Serial => serial::accept_links(name, |link| take(Box::new(link))).await,
+        Transport::Serial => serial::accept_links(name, |link| on_link(Box::new(link))).await,
     }
 }

@@ -1,5 +1,5 @@
-//! Links on a virtio-serial port. Only a new hello ends one: the port's own notice that the host has
-//! gone travels apart from the data, and can arrive after the next link has begun.
+//! Accepts links on a virtio-serial port. Only a new hello ends one: the port's disconnect notification
+//! travels separately from the data, and can arrive after the next link has begun.
 
 use std::io::{self, IoSliceMut};
 use std::os::fd::OwnedFd;
@@ -19,12 +19,12 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::sync::mpsc;
 
-/// The driver hands over one page at a time.
-const PAGE: usize = 4096;
-/// A vectored read goes on to the next page, which spares a system call for each.
-const PAGES_AT_ONCE: usize = 16;
+/// The driver returns at most one page for each buffer of a read.
+const PAGE_SIZE: usize = 4096;
+/// A vectored read takes several pages in one system call.
+const PAGES_PER_READ: usize = 16;
 
-type Pages = [[u8; PAGE]; PAGES_AT_ONCE];
+type Pages = [[u8; PAGE_SIZE]; PAGES_PER_READ];
 
 struct Port {
     device: OwnedFd,
@@ -37,7 +37,7 @@ impl Port {
         let node = crate::device::find_device("/sys/class/virtio-ports", "name", name)?;
         let device = open(&node, OFlag::O_RDWR | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty())
             .map_err(io::Error::from)?;
-        // Tokio takes a hang-up as final, but a port recovers from one. An epoll in between hides it.
+        // Tokio treats a hang-up as final, but a port recovers from one. A nested epoll hides it.
         let watch = |event: EpollFlags| -> io::Result<AsyncFd<OwnedFd>> {
             let inner = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
             inner.add(&device, EpollEvent::new(event, 0))?;
@@ -59,9 +59,9 @@ impl Port {
     fn poll_write(&self, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         loop {
             match nix::unistd::write(&self.device, data) {
-                // The driver needs one run of kernel memory for each write.
-                Err(Errno::ENOMEM) if data.len() > PAGE => {
-                    return self.poll_write(cx, &data[..PAGE]);
+                // The driver needs contiguous kernel memory for each write.
+                Err(Errno::ENOMEM) if data.len() > PAGE_SIZE => {
+                    return self.poll_write(cx, &data[..PAGE_SIZE]);
                 }
                 Err(Errno::EAGAIN) => ready!(self.writable.poll_read_ready(cx))?.clear_ready(),
                 result => return Poll::Ready(Ok(result?)),
@@ -70,12 +70,12 @@ impl Port {
     }
 }
 
-/// Hands each new link on the named port to `accept`, and feeds the newest.
-pub async fn accept_links(name: &str, mut accept: impl FnMut(Link)) -> Result<()> {
+/// Passes each new link on the named port to `on_link`, and routes data to the newest.
+pub async fn accept_links(name: &str, mut on_link: impl FnMut(Link)) -> Result<()> {
     let port = Arc::new(Port::open(name)?);
     let mut decoder = Decoder::default();
-    let mut pages = Box::new([[0; PAGE]; PAGES_AT_ONCE]);
-    let mut newest = None;
+    let mut pages = Box::new([[0; PAGE_SIZE]; PAGES_PER_READ]);
+    let mut current_link = None;
     loop {
         let len = port.read(&mut pages).await?;
         decoder.wire.extend_from_slice(&pages.as_flattened()[..len]);
@@ -83,8 +83,8 @@ pub async fn accept_links(name: &str, mut accept: impl FnMut(Link)) -> Result<()
             match received {
                 Received::Hello(hello) => {
                     let (sender, frames) = mpsc::channel(16);
-                    newest = Some(sender);
-                    accept(Link {
+                    current_link = Some(sender);
+                    on_link(Link {
                         port: port.clone(),
                         echo: Bytes::copy_from_slice(&hello),
                         frames,
@@ -92,7 +92,7 @@ pub async fn accept_links(name: &str, mut accept: impl FnMut(Link)) -> Result<()
                     });
                 }
                 Received::Data(frame) => {
-                    if let Some(link) = &newest {
+                    if let Some(link) = &current_link {
                         // If the link's server has failed, the host will open another.
                         let _ = link.send(frame).await;
                     }
@@ -104,7 +104,7 @@ pub async fn accept_links(name: &str, mut accept: impl FnMut(Link)) -> Result<()
 
 pub struct Link {
     port: Arc<Port>,
-    /// What is left to send of the echo, which goes before all else.
+    /// The rest of the hello's echo must be sent before any data.
     echo: Bytes,
     frames: mpsc::Receiver<Bytes>,
     frame: Bytes,

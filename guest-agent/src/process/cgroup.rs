@@ -1,4 +1,4 @@
-//! Workloads live under one cgroup that leaves the agent room, each command's tree in a leaf of its own.
+//! Confines commands to one cgroup, whose limits leave room for the agent. Each command gets its own leaf.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,12 +8,14 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 pub const WORKLOAD: &str = "/sys/fs/cgroup/workload";
-/// Memory that workloads can't take from the agent and the kernel.
-const RESERVE: u64 = 32 << 20;
+/// This much memory is kept back for the agent and the kernel.
+const RESERVED_MEMORY: u64 = 32 << 20;
 const MAX_IDLE_LEAVES: usize = 16;
+const EMPTY_POLL_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_EMPTY_POLLS: u32 = 2000;
 
-/// The number after `key` in a file of "key number" lines.
-pub fn field(text: &str, key: &str) -> Option<u64> {
+/// Finds the number after `key` in a file of "key number" lines.
+pub fn parse_field(text: &str, key: &str) -> Option<u64> {
     text.lines()
         .find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.split_whitespace().next()?.parse().ok())
 }
@@ -21,26 +23,27 @@ pub fn field(text: &str, key: &str) -> Option<u64> {
 pub fn read_field(file: &File, key: &str) -> Option<u64> {
     let mut buffer = [0; 256];
     let len = file.read_at(&mut buffer, 0).ok()?;
-    field(str::from_utf8(&buffer[..len]).ok()?, key)
+    parse_field(str::from_utf8(&buffer[..len]).ok()?, key)
 }
 
 pub struct Workload {
-    tree_pids: u64,
+    max_pids_per_leaf: u64,
     leaves: Mutex<Leaves>,
 }
 
 /// Making a cgroup costs more than starting a process, so empty leaves are used again.
 #[derive(Default)]
 struct Leaves {
-    made: u64,
+    created: u64,
     idle: Vec<Leaf>,
-    /// Leaves whose command has ended, but which still hold processes.
+    /// These leaves still hold processes, though their commands have exited.
     draining: Vec<PathBuf>,
 }
 
 impl Workload {
     pub fn create() -> io::Result<Self> {
-        let available = field(&fs::read_to_string("/proc/meminfo")?, "MemAvailable:").unwrap_or(0) << 10;
+        let available =
+            parse_field(&fs::read_to_string("/proc/meminfo")?, "MemAvailable:").unwrap_or(0) << 10;
         let threads: u64 = fs::read_to_string("/proc/sys/kernel/threads-max")?.trim().parse().unwrap_or(1024);
         let workload = Path::new(WORKLOAD);
         fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids")?;
@@ -48,11 +51,11 @@ impl Workload {
         fs::write(workload.join("cgroup.subtree_control"), "+cpu +memory +pids")?;
         fs::write(
             workload.join("memory.max"),
-            available.saturating_sub(RESERVE).max(available / 2).to_string(),
+            available.saturating_sub(RESERVED_MEMORY).max(available / 2).to_string(),
         )?;
         fs::write(workload.join("pids.max"), (threads * 3 / 4).to_string())?;
-        // One tree's fork bomb leaves pids for the next command.
-        Ok(Self { tree_pids: threads / 4, leaves: Mutex::default() })
+        // The limit per leaf keeps one command's fork bomb from using up every pid.
+        Ok(Self { max_pids_per_leaf: threads / 4, leaves: Mutex::default() })
     }
 
     pub fn take_leaf(&self) -> io::Result<Leaf> {
@@ -63,11 +66,11 @@ impl Workload {
         leaves
             .draining
             .retain(|path| fs::remove_dir(path).is_err_and(|e| e.kind() != io::ErrorKind::NotFound));
-        leaves.made += 1;
-        let path = Path::new(WORKLOAD).join(leaves.made.to_string());
+        leaves.created += 1;
+        let path = Path::new(WORKLOAD).join(leaves.created.to_string());
         drop(leaves);
         fs::create_dir(&path)?;
-        fs::write(path.join("pids.max"), self.tree_pids.to_string())?;
+        fs::write(path.join("pids.max"), self.max_pids_per_leaf.to_string())?;
         Ok(Leaf {
             procs: File::options().write(true).open(path.join("cgroup.procs"))?,
             events: File::open(path.join("cgroup.events"))?,
@@ -76,7 +79,7 @@ impl Workload {
         })
     }
 
-    /// Only a `clean` leaf is used again: one that has seen no kill, by us or for want of memory.
+    /// Only a `clean` leaf is reused: one in which neither the agent nor the OOM killer has killed.
     pub fn return_leaf(&self, leaf: Leaf, clean: bool) {
         let reusable = clean && leaf.is_empty();
         let mut leaves = self.leaves.lock().unwrap_or_else(PoisonError::into_inner);
@@ -106,12 +109,12 @@ impl Leaf {
     }
 
     /// Waits for killed processes to be gone, unless they are stuck in the kernel.
-    pub async fn emptied(&self) {
-        for _ in 0..2000 {
+    pub async fn wait_until_empty(&self) {
+        for _ in 0..MAX_EMPTY_POLLS {
             if self.is_empty() {
                 return;
             }
-            tokio::time::sleep(Duration::from_millis(5)).await;
+            tokio::time::sleep(EMPTY_POLL_INTERVAL).await;
         }
     }
 }

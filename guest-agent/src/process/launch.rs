@@ -11,32 +11,32 @@ use nix::unistd::Pid;
 use rustix::process::{Gid, Uid};
 
 use super::cgroup::Leaf;
-use super::spawn::{Failed, Plan, spawn};
+use super::spawn::{SpawnError, SpawnOptions, spawn};
 use super::stdio::{self, AgentEnds};
 use crate::account::Account;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Waits on the disk, so it must not run on the agent's main thread.
+/// This waits on the disk, so it must not run on the agent's main thread.
 pub fn launch(command: &Command, leaf: &Leaf) -> Result<(Pid, AgentEnds), Failure> {
     let account = Account::find(&command.user)?;
-    // With no command given, a login shell is meant.
+    // An empty command means a login shell.
     let login_shell = [account.shell.clone().into_bytes(), b"-l".to_vec()];
     let argv = if command.argv.is_empty() { &login_shell[..] } else { &command.argv };
     let env = environment(command, &account);
     let path = env.iter().find_map(|entry| entry.strip_prefix(b"PATH=")).unwrap_or_default();
-    let folders = match command.cwd.as_slice() {
+    let dirs = match command.cwd.as_slice() {
         [] => vec![account.home.clone().into_bytes(), b"/".to_vec()],
         [b'/', ..] => vec![command.cwd.clone()],
         relative => vec![[account.home.as_bytes(), b"/", relative].concat()],
     };
 
     let (child_ends, agent_ends) = stdio::open(command, &account).describe("opening the command's stdio")?;
-    let plan = Plan {
-        programs: c_strings(&programs(&argv[0], path))?,
+    let options = SpawnOptions {
+        programs: c_strings(&candidate_paths(&argv[0], path))?,
         argv: c_strings(argv)?,
         env: c_strings(&env)?,
-        folders: c_strings(&folders)?,
+        dirs: c_strings(&dirs)?,
         cgroup_procs: leaf.procs.as_fd(),
         stdio: child_ends.each_ref().map(AsFd::as_fd),
         terminal: command.terminal.is_some(),
@@ -45,18 +45,18 @@ pub fn launch(command: &Command, leaf: &Leaf) -> Result<(Pid, AgentEnds), Failur
         groups: account.groups.iter().copied().map(Gid::from_raw).collect(),
     };
     let program = String::from_utf8_lossy(&argv[0]);
-    let retag = |kind: Kind| move |failure: Failure| Failure::new(kind, failure.message);
-    match spawn(&plan) {
+    let with_kind = |kind: Kind| move |failure: Failure| Failure::new(kind, failure.message);
+    match spawn(&options) {
         Ok(pid) => Ok((pid, agent_ends)),
-        Err(Failed::SetUp(error)) => Err(error).describe(format_args!("starting {program}")),
-        Err(Failed::Folder(error)) => Err(error)
-            .describe(format_args!("can't work in {}", String::from_utf8_lossy(&folders[0])))
-            .map_err(retag(Kind::Invalid)),
-        Err(Failed::Exec(Errno::ENOENT)) => {
+        Err(SpawnError::Setup(error)) => Err(error).describe(format_args!("starting {program}")),
+        Err(SpawnError::Chdir(error)) => Err(error)
+            .describe(format_args!("can't work in {}", String::from_utf8_lossy(&dirs[0])))
+            .map_err(with_kind(Kind::Invalid)),
+        Err(SpawnError::Exec(Errno::ENOENT)) => {
             Err(Failure::new(Kind::CommandNotFound, format!("{program}: command not found")))
         }
-        Err(Failed::Exec(error)) => {
-            Err(error).describe(format_args!("can't run {program}")).map_err(retag(Kind::NotExecutable))
+        Err(SpawnError::Exec(error)) => {
+            Err(error).describe(format_args!("can't run {program}")).map_err(with_kind(Kind::NotExecutable))
         }
     }
 }
@@ -80,13 +80,12 @@ fn environment(command: &Command, account: &Account) -> Vec<Vec<u8>> {
     by_name.into_values().collect()
 }
 
-fn programs(name: &[u8], path: &[u8]) -> Vec<Vec<u8>> {
+fn candidate_paths(name: &[u8], path: &[u8]) -> Vec<Vec<u8>> {
     if name.is_empty() || name.contains(&b'/') {
         return vec![name.to_vec()];
     }
-    let folders =
-        path.split(|&byte| byte == b':').map(|folder| if folder.is_empty() { b"." } else { folder });
-    folders.map(|folder| [folder, b"/", name].concat()).collect()
+    let dirs = path.split(|&byte| byte == b':').map(|dir| if dir.is_empty() { b"." } else { dir });
+    dirs.map(|dir| [dir, b"/", name].concat()).collect()
 }
 
 fn c_strings(strings: &[Vec<u8>]) -> Result<Vec<CString>, Failure> {

@@ -31,7 +31,7 @@ pub struct Runner {
     reaper: Arc<Reaper>,
 }
 
-struct Running {
+struct RunningProcess {
     pid: Pid,
     cgroup: PathBuf,
     terminal: Option<Terminal>,
@@ -43,29 +43,30 @@ impl Runner {
     }
 
     pub async fn run(self: &Arc<Self>, job: &Job, command: Command) -> Result<Exit, Failure> {
-        let (terminal, timeout_ms) = (command.terminal.is_some(), command.timeout_ms);
+        let terminal = command.terminal.is_some();
+        let timeout_ms = command.timeout_ms;
         let runner = self.clone();
         let (leaf, pid, status, ends) = crate::blocking::run(move || runner.start(&command)).await?;
 
-        let running = Arc::new(Running { pid, cgroup: leaf.path.clone(), terminal: ends.terminal });
-        let _ = job.control.set(Arc::<Running>::downgrade(&running));
-        job.started(pid.as_raw() as u32);
+        let running = Arc::new(RunningProcess { pid, cgroup: leaf.path.clone(), terminal: ends.terminal });
+        let _ = job.control.set(Arc::<RunningProcess>::downgrade(&running));
+        job.mark_started(pid.as_raw() as u32);
 
         let exited = watch::Sender::new(false);
         let after_exit = async || drop(exited.subscribe().wait_for(|&exited| exited).await);
         let input = async {
             if let Some(stdin) = ends.stdin {
                 tokio::select! {
-                    _ = stdio::feed(job, stdin, terminal) => {}
+                    _ = stdio::pump_input(job, stdin, terminal) => {}
                     () = after_exit() => {}
                 }
             }
             job.close_input();
         };
-        let stdout = stdio::collect(job, ends.stdout, false, after_exit());
+        let stdout = stdio::pump_output(job, ends.stdout, false, after_exit());
         let stderr = async {
             let Some(pipe) = ends.stderr else { return Ok(()) };
-            stdio::collect(job, pipe, true, after_exit()).await
+            stdio::pump_output(job, pipe, true, after_exit()).await
         };
         let exit = async {
             let exit = self.wait(running, leaf, status, timeout_ms).await;
@@ -82,7 +83,7 @@ impl Runner {
         command: &Command,
     ) -> Result<(Leaf, Pid, oneshot::Receiver<WaitStatus>, AgentEnds), Failure> {
         let leaf = self.workload.take_leaf().describe("making the command's cgroup")?;
-        match self.reaper.watch(|| launch::launch(command, &leaf)) {
+        match self.reaper.spawn_tracked(|| launch::launch(command, &leaf)) {
             Ok((pid, ends, status)) => Ok((leaf, pid, status, ends)),
             Err(failure) => {
                 self.workload.return_leaf(leaf, false);
@@ -93,7 +94,7 @@ impl Runner {
 
     async fn wait(
         &self,
-        running: Arc<Running>,
+        running: Arc<RunningProcess>,
         leaf: Leaf,
         mut status: oneshot::Receiver<WaitStatus>,
         timeout_ms: u64,
@@ -102,13 +103,14 @@ impl Runner {
             status = &mut status => (status, false),
             () = tokio::time::sleep(Duration::from_millis(timeout_ms)), if timeout_ms > 0 => {
                 let _ = running.signal(libc::SIGKILL);
-                leaf.emptied().await;
+                leaf.wait_until_empty().await;
                 (status.await, true)
             }
         };
         drop(running);
         let status = status.map_err(io::Error::other).describe("waiting for the command")?;
-        let (code, signal) = (status.exit_status().unwrap_or(0), status.terminating_signal().unwrap_or(0));
+        let code = status.exit_status().unwrap_or(0);
+        let signal = status.terminating_signal().unwrap_or(0);
         let oom_kills = leaf.oom_kills();
         self.workload.return_leaf(leaf, oom_kills == 0 && signal != libc::SIGKILL && !timed_out);
         // A shell reports a killed child as 137.
@@ -126,7 +128,7 @@ impl Runner {
     }
 }
 
-impl ProcessControl for Running {
+impl ProcessControl for RunningProcess {
     fn signal(&self, signal: i32) -> io::Result<()> {
         let tree_killed =
             signal == libc::SIGKILL && std::fs::write(self.cgroup.join("cgroup.kill"), "1").is_ok();
@@ -141,17 +143,17 @@ impl ProcessControl for Running {
     }
 }
 
-fn running(job: &Job) -> Result<Arc<dyn ProcessControl>, Failure> {
+fn process_control(job: &Job) -> Result<Arc<dyn ProcessControl>, Failure> {
     let running = job.control.get().and_then(Weak::upgrade);
     running.ok_or_else(|| Failure::new(Kind::NotFound, format!("process {} is not running", job.id)))
 }
 
 pub fn signal(job: &Job, signal: i32) -> Result<(), Failure> {
-    running(job)?.signal(signal).describe(format_args!("sending signal {signal}"))
+    process_control(job)?.signal(signal).describe(format_args!("sending signal {signal}"))
 }
 
 pub fn resize(job: &Job, size: TerminalSize) -> Result<(), Failure> {
-    match running(job)?.resize(size) {
+    match process_control(job)?.resize(size) {
         Some(result) => result.describe("resizing the terminal"),
         None => Err(Failure::new(Kind::Invalid, format!("process {} has no terminal", job.id))),
     }

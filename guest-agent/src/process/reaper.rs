@@ -1,4 +1,4 @@
-//! The one place that reaps children: our own, and every orphan in the guest.
+//! Reaps every child: the agent's own, and the guest's orphans. Nothing else may call `wait`.
 
 use std::collections::HashMap;
 use std::io;
@@ -14,10 +14,10 @@ pub struct Reaper(Mutex<Children>);
 
 #[derive(Default)]
 struct Children {
-    awaited: HashMap<Pid, oneshot::Sender<WaitStatus>>,
+    waiters: HashMap<Pid, oneshot::Sender<WaitStatus>>,
     starting: usize,
-    /// A child can end before its starter has learnt its id. Kept only while one is starting.
-    early: HashMap<Pid, WaitStatus>,
+    /// A child can exit before `spawn` returns its pid, so unclaimed exits are kept during a spawn.
+    early_exits: HashMap<Pid, WaitStatus>,
 }
 
 impl Reaper {
@@ -29,7 +29,7 @@ impl Reaper {
             while exits.recv().await.is_some() {
                 // nix's `waitpid` would lose the status of a child that a real-time signal killed.
                 while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-                    shared.reaped(Pid::from_raw(pid.as_raw_pid()), status);
+                    shared.record_exit(Pid::from_raw(pid.as_raw_pid()), status);
                     tokio::task::consume_budget().await;
                 }
             }
@@ -41,35 +41,35 @@ impl Reaper {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn reaped(&self, pid: Pid, status: WaitStatus) {
+    fn record_exit(&self, pid: Pid, status: WaitStatus) {
         let mut children = self.children();
-        if let Some(waiter) = children.awaited.remove(&pid) {
+        if let Some(waiter) = children.waiters.remove(&pid) {
             let _ = waiter.send(status);
         } else if children.starting > 0 {
-            children.early.insert(pid, status);
+            children.early_exits.insert(pid, status);
         }
     }
 
-    /// Runs `spawn`, and returns its child with a promise of how that child ends.
-    pub fn watch<T, E>(
+    /// Runs `spawn`, and also returns a receiver for the child's exit status.
+    pub fn spawn_tracked<T, E>(
         &self,
         spawn: impl FnOnce() -> Result<(Pid, T), E>,
     ) -> Result<(Pid, T, oneshot::Receiver<WaitStatus>), E> {
         self.children().starting += 1;
         let spawned = spawn();
         let mut children = self.children();
-        let watched = spawned.map(|(pid, rest)| {
+        let tracked = spawned.map(|(pid, rest)| {
             let (sender, receiver) = oneshot::channel();
-            match children.early.remove(&pid) {
+            match children.early_exits.remove(&pid) {
                 Some(status) => drop(sender.send(status)),
-                None => drop(children.awaited.insert(pid, sender)),
+                None => drop(children.waiters.insert(pid, sender)),
             }
             (pid, rest, receiver)
         });
         children.starting -= 1;
         if children.starting == 0 {
-            children.early.clear();
+            children.early_exits.clear();
         }
-        watched
+        tracked
     }
 }

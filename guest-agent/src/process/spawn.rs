@@ -21,13 +21,13 @@ use crate::ioctl;
 
 const STACK_SIZE: usize = 64 << 10;
 
-pub struct Plan<'a> {
-    /// The paths to try, in order.
+pub struct SpawnOptions<'a> {
+    /// The child tries these paths in order.
     pub programs: Vec<CString>,
     pub argv: Vec<CString>,
     pub env: Vec<CString>,
     /// The first of these that can be entered is the working directory.
-    pub folders: Vec<CString>,
+    pub dirs: Vec<CString>,
     pub cgroup_procs: BorrowedFd<'a>,
     pub stdio: [BorrowedFd<'a>; 3],
     pub terminal: bool,
@@ -36,23 +36,24 @@ pub struct Plan<'a> {
     pub groups: Vec<Gid>,
 }
 
-pub enum Failed {
-    SetUp(Errno),
-    Folder(Errno),
+pub enum SpawnError {
+    Setup(Errno),
+    Chdir(Errno),
     Exec(Errno),
 }
 
 struct Shared<'a> {
-    plan: &'a Plan<'a>,
+    options: &'a SpawnOptions<'a>,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
-    failed: Option<Failed>,
+    error: Option<SpawnError>,
 }
 
 /// Blocks this thread until the child has started its program.
-pub fn spawn(plan: &Plan<'_>) -> Result<Pid, Failed> {
+pub fn spawn(options: &SpawnOptions<'_>) -> Result<Pid, SpawnError> {
     let pointers = |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([ptr::null()]).collect();
-    let mut shared = Shared { plan, argv: pointers(&plan.argv), env: pointers(&plan.env), failed: None };
+    let mut shared =
+        Shared { options, argv: pointers(&options.argv), env: pointers(&options.env), error: None };
     let mut stack = Box::<[u128]>::new_uninit_slice(STACK_SIZE / size_of::<u128>());
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
 
@@ -60,71 +61,72 @@ pub fn spawn(plan: &Plan<'_>) -> Result<Pid, Failed> {
     set_signal_mask(SigSet::all());
     // SAFETY: CLONE_VFORK suspends this thread until the child execs or exits, so `stack` and `shared`
     // outlive the child's use of them and nothing else touches them. The stack's top is 16-byte aligned.
-    let pid =
-        unsafe { libc::clone(child, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut shared).cast()) };
+    let pid = unsafe {
+        libc::clone(child_main, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut shared).cast())
+    };
     let cloned = Errno::result(pid);
     set_signal_mask(SigSet::empty());
 
-    match shared.failed {
-        Some(failed) => Err(failed),
-        None => cloned.map(Pid::from_raw).map_err(Failed::SetUp),
+    match shared.error {
+        Some(error) => Err(error),
+        None => cloned.map(Pid::from_raw).map_err(SpawnError::Setup),
     }
 }
 
-extern "C" fn child(shared: *mut c_void) -> c_int {
+extern "C" fn child_main(shared: *mut c_void) -> c_int {
     // SAFETY: `spawn` passed its `Shared`, and is suspended.
     let shared = unsafe { &mut *shared.cast::<Shared<'_>>() };
-    let Err(failed) = become_program(shared);
-    shared.failed = Some(failed);
+    let Err(error) = exec_in_child(shared);
+    shared.error = Some(error);
     127
 }
 
-/// Other threads of the agent share this memory, so: no allocation, no locks, only system calls.
-fn become_program(shared: &Shared<'_>) -> Result<Infallible, Failed> {
-    let plan = shared.plan;
-    set_up(plan).map_err(Failed::SetUp)?;
+/// The agent's other threads share this memory, so this must neither allocate nor take a lock.
+fn exec_in_child(shared: &Shared<'_>) -> Result<Infallible, SpawnError> {
+    let options = shared.options;
+    set_up_child(options).map_err(SpawnError::Setup)?;
     let mut entered = Ok(());
-    for folder in &plan.folders {
-        entered = unistd::chdir(folder.as_c_str());
+    for dir in &options.dirs {
+        entered = unistd::chdir(dir.as_c_str());
         if entered.is_ok() {
             break;
         }
     }
-    entered.map_err(Failed::Folder)?;
+    entered.map_err(SpawnError::Chdir)?;
 
     for signal in [Signal::SIGPIPE, Signal::SIGCHLD] {
         // SAFETY: restoring a default action runs no code of ours, and the child has its own table.
         let _ = unsafe { signal::signal(signal, SigHandler::SigDfl) };
     }
     set_signal_mask(SigSet::empty());
-    let mut worst = Errno::ENOENT;
-    for program in &plan.programs {
-        // SAFETY: both arrays end in a null pointer, and point into strings that `plan` keeps alive.
+    let mut reported = Errno::ENOENT;
+    for program in &options.programs {
+        // SAFETY: both arrays end in a null pointer, and point into strings that `options` keeps alive.
         unsafe { libc::execve(program.as_ptr(), shared.argv.as_ptr(), shared.env.as_ptr()) };
         match Errno::last() {
             Errno::ENOENT | Errno::ENOTDIR => {}
-            Errno::EACCES => worst = Errno::EACCES,
-            error => return Err(Failed::Exec(error)),
+            Errno::EACCES => reported = Errno::EACCES,
+            error => return Err(SpawnError::Exec(error)),
         }
     }
-    Err(Failed::Exec(worst))
+    Err(SpawnError::Exec(reported))
 }
 
-fn set_up(plan: &Plan<'_>) -> Result<(), Errno> {
-    unistd::write(plan.cgroup_procs, b"0")?;
+fn set_up_child(options: &SpawnOptions<'_>) -> Result<(), Errno> {
+    unistd::write(options.cgroup_procs, b"0")?;
     setpriority_process(None, 0).map_err(to_nix_errno)?;
     unistd::setsid()?;
-    if plan.terminal {
-        ioctl::set_controlling_terminal(plan.stdio[0])?;
+    if options.terminal {
+        ioctl::set_controlling_terminal(options.stdio[0])?;
     }
-    unistd::dup2_stdin(plan.stdio[0])?;
-    unistd::dup2_stdout(plan.stdio[1])?;
-    unistd::dup2_stderr(plan.stdio[2])?;
+    unistd::dup2_stdin(options.stdio[0])?;
+    unistd::dup2_stdout(options.stdio[1])?;
+    unistd::dup2_stderr(options.stdio[2])?;
     set_cloexec_above_stdio()?;
     // nix goes through libc, whose wrappers would change the user of every thread in the agent.
-    set_thread_groups(&plan.groups).map_err(to_nix_errno)?;
-    set_thread_gid(plan.gid).map_err(to_nix_errno)?;
-    set_thread_uid(plan.uid).map_err(to_nix_errno)
+    set_thread_groups(&options.groups).map_err(to_nix_errno)?;
+    set_thread_gid(options.gid).map_err(to_nix_errno)?;
+    set_thread_uid(options.uid).map_err(to_nix_errno)
 }
 
 /// portable-pty sets close-on-exec only after it has opened a terminal. A child that was cloned in between

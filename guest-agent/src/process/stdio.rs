@@ -1,10 +1,11 @@
-//! A process's pipes or terminal, and the pumps between them and its job.
+//! Opens a process's pipes or terminal, and pumps data between them and its job.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::fchown;
 use std::pin::pin;
+use std::time::Duration;
 
 use airlock_protocol::guest::Command;
 use bytes::Buf;
@@ -21,8 +22,9 @@ use crate::ioctl::set_nonblocking;
 use crate::job::Job;
 
 const READ_SIZE: usize = 64 << 10;
-/// More than a pipe or terminal holds, so whatever comes beyond this after an exit is a survivor's.
-const LEFT_AT_EXIT: usize = 1 << 20;
+const HANGUP_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// No pipe or terminal holds this much, so further output after an exit is a background process's.
+const MAX_DRAIN_BYTES: usize = 1 << 20;
 
 pub struct AgentEnds {
     pub stdin: Option<OwnedFd>,
@@ -34,13 +36,13 @@ pub struct AgentEnds {
 /// Returns the child's three descriptors, and the agent's. The user owns them, so /dev/stdout opens.
 pub fn open(command: &Command, account: &Account) -> io::Result<([OwnedFd; 3], AgentEnds)> {
     let owner = (account.uid != 0).then_some(account.uid);
-    let hand_over = |agent: &OwnedFd, child: &OwnedFd| {
+    let configure = |agent: &OwnedFd, child: &OwnedFd| {
         set_nonblocking(agent)?;
         if owner.is_some() { fchown(child, owner, None) } else { Ok(()) }
     };
     if let Some(size) = command.terminal {
         let Pty { terminal, master, slave } = terminal::open(size)?;
-        hand_over(&master, &slave)?;
+        configure(&master, &slave)?;
         let ends = AgentEnds {
             stdin: Some(master.try_clone()?),
             stdout: master,
@@ -51,15 +53,15 @@ pub fn open(command: &Command, account: &Account) -> io::Result<([OwnedFd; 3], A
     }
     let (child_stdin, stdin) = if command.stdin {
         let (child, agent) = pipe2(OFlag::O_CLOEXEC)?;
-        hand_over(&agent, &child)?;
+        configure(&agent, &child)?;
         (child, Some(agent))
     } else {
         (File::open("/dev/null")?.into(), None)
     };
     let (stdout, child_stdout) = pipe2(OFlag::O_CLOEXEC)?;
     let (stderr, child_stderr) = pipe2(OFlag::O_CLOEXEC)?;
-    hand_over(&stdout, &child_stdout)?;
-    hand_over(&stderr, &child_stderr)?;
+    configure(&stdout, &child_stdout)?;
+    configure(&stderr, &child_stderr)?;
     Ok((
         [child_stdin, child_stdout, child_stderr],
         AgentEnds { stdin, stdout, stderr: Some(stderr), terminal: None },
@@ -67,7 +69,7 @@ pub fn open(command: &Command, account: &Account) -> io::Result<([OwnedFd; 3], A
 }
 
 /// Feeds the job's input to the process, until either side is done with it.
-pub async fn feed(job: &Job, stdin: OwnedFd, terminal: bool) -> io::Result<()> {
+pub async fn pump_input(job: &Job, stdin: OwnedFd, terminal: bool) -> io::Result<()> {
     let stdin = airlock_protocol::readiness::watch(stdin, Interest::WRITABLE)?;
     let write = async |mut data: &[u8]| -> io::Result<()> {
         while !data.is_empty() {
@@ -85,14 +87,14 @@ pub async fn feed(job: &Job, stdin: OwnedFd, terminal: bool) -> io::Result<()> {
         at_line_start = matches!(data.last(), Some(b'\n' | b'\r'));
     }
     if terminal {
-        // A terminal's input ends with Ctrl-D at the start of a line. In mid-line it only ends the line.
+        // Ctrl-D means EOF only at the start of a line. Elsewhere it just flushes the line.
         write(if at_line_start { b"\x04" } else { b"\x04\x04" }).await?;
     }
     Ok(())
 }
 
-/// Copies output to the job until its end, or until the process has `exited` and what it wrote is in.
-pub async fn collect(job: &Job, pipe: OwnedFd, stderr: bool, exited: impl Future) -> io::Result<()> {
+/// Copies output to the job until EOF, or until the process has `exited` and its output is drained.
+pub async fn pump_output(job: &Job, pipe: OwnedFd, stderr: bool, exited: impl Future) -> io::Result<()> {
     let pipe = airlock_protocol::readiness::watch(pipe, Interest::READABLE)?;
     let mut exited = pin!(exited);
     loop {
@@ -104,11 +106,11 @@ pub async fn collect(job: &Job, pipe: OwnedFd, stderr: bool, exited: impl Future
         let Some(data) = read else { return Ok(()) };
         job.write(stderr, data.into()).await?;
     }
-    let mut allowance = LEFT_AT_EXIT;
-    while allowance > 0 {
-        match read_now(&pipe) {
+    let mut remaining = MAX_DRAIN_BYTES;
+    while remaining > 0 {
+        match read_nonblocking(&pipe) {
             Ok(data) if !data.is_empty() => {
-                allowance = allowance.saturating_sub(data.len());
+                remaining = remaining.saturating_sub(data.len());
                 job.write(stderr, data.into()).await?;
             }
             Err(Errno::EAGAIN) => break,
@@ -120,17 +122,17 @@ pub async fn collect(job: &Job, pipe: OwnedFd, stderr: bool, exited: impl Future
     Ok(())
 }
 
-/// `None` at the end. A terminal that nobody has open reports an error, but that is its end only if it
-/// has no process `alive` that could open it again.
+/// Returns `None` at EOF. A terminal whose slave is closed reports an error, which counts as EOF only
+/// if no process is `alive` to reopen it.
 async fn read_when_ready(pipe: &AsyncFd<OwnedFd>, alive: bool) -> Option<Vec<u8>> {
     loop {
-        // A pipe that is always ready must not keep the agent's one thread to itself.
+        // A pipe that is always ready must not starve the agent's other tasks.
         tokio::task::consume_budget().await;
         let mut ready = pipe.readable().await.ok()?;
-        match read_now(pipe) {
-            // Tokio takes the first hang-up as final, so from then on there is no waiting on it.
+        match read_nonblocking(pipe) {
+            // Tokio treats the first hang-up as final, so after one the terminal has to be polled.
             Err(error) if ready.ready().is_read_closed() && (error == Errno::EAGAIN || alive) => {
-                tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+                tokio::time::sleep(HANGUP_POLL_INTERVAL).await;
             }
             Err(Errno::EIO) if alive => ready.clear_ready(),
             Err(Errno::EAGAIN) => ready.clear_ready(),
@@ -139,7 +141,7 @@ async fn read_when_ready(pipe: &AsyncFd<OwnedFd>, alive: bool) -> Option<Vec<u8>
     }
 }
 
-fn read_now(pipe: impl AsFd) -> Result<Vec<u8>, Errno> {
+fn read_nonblocking(pipe: impl AsFd) -> Result<Vec<u8>, Errno> {
     let mut data = Vec::with_capacity(READ_SIZE);
     // nix's `read` needs an initialized buffer, which would have to be zeroed for every read.
     rustix::io::read(pipe, spare_capacity(&mut data))

@@ -1,4 +1,4 @@
-//! Runs each call once, however often a broken link makes the host send it.
+//! Makes calls idempotent: a call that the host resends after a dropped link gets its first reply.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
@@ -6,26 +6,27 @@ use std::sync::{Mutex, PoisonError};
 use airlock_protocol::guest::Reply;
 use tokio::sync::watch;
 
-const REMEMBERED: usize = 1024;
+const MAX_CACHED_REPLIES: usize = 1024;
 
 #[derive(Default)]
-pub struct Calls(Mutex<VecDeque<(String, watch::Receiver<Option<Reply>>)>>);
+pub struct ReplyCache(Mutex<VecDeque<(String, watch::Receiver<Option<Reply>>)>>);
 
-impl Calls {
-    /// The work runs in a task of its own, so that it ends whole even if the link does not.
-    pub async fn once(
+impl ReplyCache {
+    /// The work runs in its own task, so that a dropped link doesn't cancel it.
+    pub async fn run_once(
         &self,
         id: String,
         work: impl Future<Output = Reply> + Send + 'static,
     ) -> Option<Reply> {
         let mut reply = {
             let mut recent = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            if let Some((_, reply)) = recent.iter().find(|(known, _)| !id.is_empty() && *known == id) {
+            if let Some((_, reply)) = recent.iter().find(|(cached_id, _)| !id.is_empty() && *cached_id == id)
+            {
                 reply.clone()
             } else {
                 let (sender, reply) = watch::channel(None);
                 tokio::spawn(async move { sender.send_replace(Some(work.await)) });
-                if recent.len() == REMEMBERED {
+                if recent.len() == MAX_CACHED_REPLIES {
                     recent.pop_front();
                 }
                 recent.push_back((id, reply.clone()));
@@ -38,8 +39,8 @@ impl Calls {
 
 #[tokio::test]
 async fn a_repeated_id_gets_the_first_reply() {
-    let calls = Calls::default();
-    let first = calls.once("a".into(), async { Reply::default() }).await;
+    let cache = ReplyCache::default();
+    let first = cache.run_once("a".into(), async { Reply::default() }).await;
     assert_eq!(first, Some(Reply::default()));
-    assert_eq!(calls.once("a".into(), async { unreachable!() }).await, first);
+    assert_eq!(cache.run_once("a".into(), async { unreachable!() }).await, first);
 }
