@@ -1,4 +1,4 @@
-//! One HTTP/2 connection for gRPC clients. Unlike tonic's channel it never reconnects by itself, so its
+//! Gives gRPC clients one HTTP/2 connection. Unlike tonic's channel it never reconnects by itself, so its
 //! owner decides when a link exists.
 
 use std::io;
@@ -25,7 +25,7 @@ impl Channel {
             .initial_stream_window_size(STREAM_WINDOW)
             .max_frame_size(CHUNK as u32)
             .timer(TokioTimer::new())
-            // While a stream is open, a peer that has hung is noticed.
+            // Pings detect a hung peer while a stream is open.
             .keep_alive_interval(Duration::from_secs(15))
             .keep_alive_timeout(Duration::from_secs(60))
             .handshake(TokioIo::new(io))
@@ -39,7 +39,7 @@ impl Channel {
         self.0.is_closed()
     }
 
-    /// What a generated client's `with_origin` needs. Nothing looks at the name.
+    /// A generated client's `with_origin` needs a URI, though no server reads it.
     pub fn origin() -> http::Uri {
         http::Uri::from_static("http://airlock")
     }

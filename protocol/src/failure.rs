@@ -28,11 +28,11 @@ impl From<Result<Option<reply::Kind>, Failure>> for Reply {
 
 /// Turns an I/O error into a [`Failure`] that says what was being done.
 pub trait Describe<T> {
-    fn describe(self, doing: impl Display) -> Result<T, Failure>;
+    fn describe(self, context: impl Display) -> Result<T, Failure>;
 }
 
 impl<T, E: Into<io::Error>> Describe<T> for Result<T, E> {
-    fn describe(self, doing: impl Display) -> Result<T, Failure> {
+    fn describe(self, context: impl Display) -> Result<T, Failure> {
         self.map_err(|error| {
             let error = error.into();
             let kind = match error.kind() {
@@ -50,7 +50,7 @@ impl<T, E: Into<io::Error>> Describe<T> for Result<T, E> {
             };
             let text = error.to_string();
             let reason = text.split(" (os error").next().unwrap_or(&text);
-            Failure::new(kind, format!("{doing}: {reason}"))
+            Failure::new(kind, format!("{context}: {reason}"))
         })
     }
 }

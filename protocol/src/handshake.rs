@@ -1,4 +1,4 @@
-//! How the host opens a link on each transport. The caller sets the deadline.
+//! Opens a link from the host's side, on either transport. The caller sets the timeout.
 
 use std::io;
 use std::pin::Pin;
@@ -10,14 +10,14 @@ use tokio::net::UnixStream;
 
 use crate::serial;
 
-const LONGEST_VSOCK_REPLY: usize = "OK 4294967295\n".len();
+const MAX_VSOCK_REPLY_LEN: usize = "OK 4294967295\n".len();
 
 /// Asks the VMM behind `socket` for a connection to a vsock port of its guest.
 pub async fn vsock(mut socket: UnixStream, port: u32) -> io::Result<UnixStream> {
     socket.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
-    // A byte at a time, since the guest's first data may follow the line at once.
+    // The reply is read byte by byte, since the guest's first data may follow it at once.
     let mut line = Vec::new();
-    while line.last() != Some(&b'\n') && line.len() < LONGEST_VSOCK_REPLY {
+    while line.last() != Some(&b'\n') && line.len() < MAX_VSOCK_REPLY_LEN {
         line.push(socket.read_u8().await?);
     }
     if line.starts_with(b"OK ") && line.ends_with(b"\n") {
@@ -31,25 +31,25 @@ pub async fn vsock(mut socket: UnixStream, port: u32) -> io::Result<UnixStream> 
 pub async fn serial(mut socket: UnixStream, nonce: u128) -> io::Result<SerialLink> {
     let hello = serial::hello(nonce);
     socket.write_all(&hello).await?;
-    let mut early = BytesMut::new();
+    let mut buffered = BytesMut::new();
     loop {
-        early.reserve(16 << 10);
-        if socket.read_buf(&mut early).await? == 0 {
+        buffered.reserve(16 << 10);
+        if socket.read_buf(&mut buffered).await? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        if let Some(at) = memchr::memmem::find(&early, &hello) {
-            early.advance(at + hello.len());
-            return Ok(SerialLink { socket, early, unsent: BytesMut::new() });
+        if let Some(index) = memchr::memmem::find(&buffered, &hello) {
+            buffered.advance(index + hello.len());
+            return Ok(SerialLink { socket, buffered, unsent: BytesMut::new() });
         }
-        early.advance(early.len().saturating_sub(hello.len()));
+        buffered.advance(buffered.len().saturating_sub(hello.len()));
     }
 }
 
 /// The host's end of a link on a serial port.
 pub struct SerialLink {
     socket: UnixStream,
-    /// What arrived together with the echo.
-    early: BytesMut,
+    /// These bytes arrived together with the echo, and are read first.
+    buffered: BytesMut,
     unsent: BytesMut,
 }
 
@@ -59,11 +59,11 @@ impl AsyncRead for SerialLink {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.early.is_empty() {
+        if self.buffered.is_empty() {
             return Pin::new(&mut self.socket).poll_read(cx, buf);
         }
-        let len = self.early.len().min(buf.remaining());
-        buf.put_slice(&self.early.split_to(len));
+        let len = self.buffered.len().min(buf.remaining());
+        buf.put_slice(&self.buffered.split_to(len));
         Poll::Ready(Ok(()))
     }
 }

@@ -1,4 +1,4 @@
-//! What Airlock's supervisor, clients and guest agent say to each other.
+//! Defines the messages and link formats that Airlock's supervisor, clients and guest agent share.
 //!
 //! The `.proto` files are the stable interface. This crate's Rust items are internal to Airlock.
 
@@ -32,22 +32,22 @@ mod generated {
     }
 }
 
-/// Both `.proto` files, for gRPC reflection.
+/// gRPC reflection serves these descriptors of both `.proto` files.
 #[cfg(feature = "host")]
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// The control link's vsock port. It is below 1024, so only the guest's root could bind it.
+/// The control link's vsock port is below 1024, so only the guest's root could bind it.
 pub const CONTROL_PORT: u32 = 1;
-/// The kernel parameter that tells the agent its transport: `vsock` or `serial`.
+/// This kernel parameter tells the agent its transport: `vsock` or `serial`.
 pub const TRANSPORT_PARAMETER: &str = "airlock_transport";
 
-/// How much of a job's output the agent keeps, and how much input may be unacknowledged.
+/// The agent keeps this much of a job's output, and this much input may be unacknowledged.
 pub const WINDOW: usize = 1 << 20;
-/// The most data that one `Input` or `Output` carries.
+/// One `Input` or `Output` carries at most this much data.
 pub const CHUNK: usize = 256 << 10;
-/// HTTP/2's window for a whole connection. It is so large that stalled streams never use it up.
+/// HTTP/2's connection window is so large that stalled streams never use it up.
 pub const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
-/// HTTP/2's window for one stream: a full [`WINDOW`] never waits on it.
+/// HTTP/2's stream window is large enough that a full [`WINDOW`] never waits on it.
 pub const STREAM_WINDOW: u32 = 2 * WINDOW as u32;
 
 impl From<guest::to_job::Message> for guest::ToJob {

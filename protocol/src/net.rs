@@ -1,5 +1,5 @@
-//! The net link. The host begins it with a [`StackId`]; then both sides send IPv4 packets, each behind its
-//! length.
+//! Defines the net link's format. The host first sends a [`StackId`]; then both sides send IPv4 packets,
+//! each with a length prefix.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -7,14 +7,14 @@ use bytes::{Buf, BufMut, BytesMut};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv4Repr, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
 
-/// The net link's vsock port.
+/// The net link uses this vsock port.
 pub const PORT: u32 = 2;
 pub const MTU: usize = 32 << 10;
-/// These come from 198.18.0.0/15, which is set aside for benchmarks, so no real host has one.
+/// Both addresses are in 198.18.0.0/15, which is reserved for benchmarks, so no real host has one.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 pub const GUEST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 
-/// Names the host's TCP stack. A new one knows none of the guest's connections.
+/// Identifies the host's TCP stack. A new stack knows none of the guest's connections.
 pub type StackId = [u8; 8];
 
 /// Appends a packet of `len` bytes, which `fill` writes.
@@ -25,7 +25,7 @@ pub fn put_packet<T>(wire: &mut BytesMut, len: usize, fill: impl FnOnce(&mut [u8
     fill(&mut wire[start..])
 }
 
-/// Takes the first packet off, if all of it is there.
+/// Removes the first packet from `wire`, if it is complete.
 pub fn take_packet(wire: &mut BytesMut) -> Option<BytesMut> {
     let len = usize::from(u16::from_be_bytes(*wire.first_chunk()?));
     (wire.len() >= 2 + len).then(|| {
@@ -34,7 +34,7 @@ pub fn take_packet(wire: &mut BytesMut) -> Option<BytesMut> {
     })
 }
 
-/// A whole packet, whose payload of `len` bytes `fill` writes.
+/// Builds an IPv4 packet, whose payload of `len` bytes `fill` writes.
 pub fn packet(
     (src_addr, dst_addr): (Ipv4Addr, Ipv4Addr),
     next_header: IpProtocol,
@@ -48,7 +48,7 @@ pub fn packet(
     packet.into_inner()
 }
 
-/// What a TCP packet's headers say. The checksums are not looked at.
+/// A segment holds a TCP packet's header fields. Parsing doesn't verify checksums.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
     pub from: SocketAddrV4,
@@ -76,7 +76,7 @@ impl Segment {
         })
     }
 
-    /// The reset that this segment's sender will accept.
+    /// Returns the reset that this segment's sender will accept.
     pub fn refusal(&self) -> Self {
         Self {
             from: self.to,
@@ -102,7 +102,8 @@ impl Segment {
             timestamp: None,
             payload,
         };
-        let (from, to) = (*self.from.ip(), *self.to.ip());
+        let from = *self.from.ip();
+        let to = *self.to.ip();
         packet((from, to), IpProtocol::Tcp, tcp.buffer_len(), |out| {
             tcp.emit(&mut TcpPacket::new_unchecked(out), &from.into(), &to.into(), &Default::default())
         })

@@ -1,4 +1,4 @@
-//! Waiting on a descriptor that tokio has no type for.
+//! Registers a descriptor that tokio has no type for.
 
 #![allow(unsafe_code)]
 

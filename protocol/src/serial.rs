@@ -1,4 +1,4 @@
-//! Links over a serial port, which has no connections of its own.
+//! Frames links on a serial port, which has no connections of its own.
 //!
 //! The host opens a link with a hello that holds a nonce, and sends nothing more until the agent has
 //! echoed it. So a hello is always the last thing on the wire, and the agent need only look at the end
@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 const MAGIC: &[u8; 16] = b"AIRLOCK-NEW-LINK";
 const HELLO_LEN: usize = MAGIC.len() + 32;
 const HEADER_LEN: usize = 4;
-/// No byte of a hello, which is ASCII, can be taken for this.
+/// A hello is ASCII, so none of its bytes can be mistaken for this.
 const END_MARK: u8 = 0xff;
 const MAX_PAYLOAD: usize = 64 << 10;
 
@@ -25,11 +25,11 @@ pub fn hello(nonce: u128) -> Hello {
 
 /// Frames the start of `data`, and returns how much of it was taken.
 pub fn encode(data: &[u8], wire: &mut BytesMut) -> usize {
-    let most = &data[..data.len().min(MAX_PAYLOAD)];
+    let payload = &data[..data.len().min(MAX_PAYLOAD)];
     // Ending the frame inside any copy of the magic keeps data from ever looking like a hello.
-    let len = memchr::memmem::find(most, MAGIC).map_or(most.len(), |at| at + 1);
+    let len = memchr::memmem::find(payload, MAGIC).map_or(payload.len(), |index| index + 1);
     wire.put_u32_le(len as u32);
-    wire.put_slice(&most[..len]);
+    wire.put_slice(&payload[..len]);
     wire.put_u8(END_MARK);
     len
 }
@@ -41,28 +41,28 @@ pub enum Received {
     Data(Bytes),
 }
 
-/// The agent's side: finds hellos and frames in what the port gives.
+/// Finds hellos and frames in the bytes that the agent reads from the port.
 #[derive(Default)]
 pub struct Decoder {
-    /// Read from the port into this.
+    /// The caller appends the port's bytes here.
     pub wire: BytesMut,
-    linked: bool,
+    in_sync: bool,
 }
 
 impl Decoder {
     pub fn decode(&mut self) -> Option<Received> {
         if let Some(&hello) = self.wire.last_chunk::<HELLO_LEN>().filter(|tail| tail.starts_with(MAGIC)) {
             self.wire.clear();
-            self.linked = true;
+            self.in_sync = true;
             return Some(Received::Hello(hello));
         }
-        if self.linked {
+        if self.in_sync {
             let len = u32::from_le_bytes(*self.wire.first_chunk()?) as usize;
             if len <= MAX_PAYLOAD && *self.wire.get(HEADER_LEN + len)? == END_MARK {
                 let frame = self.wire.split_to(HEADER_LEN + len + 1).freeze();
                 return Some(Received::Data(frame.slice(HEADER_LEN..HEADER_LEN + len)));
             }
-            self.linked = false;
+            self.in_sync = false;
         }
         self.wire.advance(self.wire.len().saturating_sub(HELLO_LEN));
         None
@@ -85,7 +85,8 @@ mod tests {
     }
 
     fn feed(decoder: &mut Decoder, wire: &[u8], read_size: usize) -> (Vec<u8>, Vec<Hello>) {
-        let (mut data, mut hellos) = (Vec::new(), Vec::new());
+        let mut data = Vec::new();
+        let mut hellos = Vec::new();
         for piece in wire.chunks(read_size) {
             decoder.wire.extend_from_slice(piece);
             while let Some(received) = decoder.decode() {
@@ -98,7 +99,7 @@ mod tests {
         (data, hellos)
     }
 
-    fn awkward_data() -> impl Strategy<Value = Vec<u8>> {
+    fn data_with_markers() -> impl Strategy<Value = Vec<u8>> {
         let piece = prop_oneof![
             prop::collection::vec(any::<u8>(), 0..40),
             Just(hello(9).to_vec()),
@@ -112,7 +113,7 @@ mod tests {
 
         #[test]
         fn a_cut_anywhere_gives_a_prefix_then_a_whole_new_link(
-            old in awkward_data(), new in awkward_data(), cut in any::<prop::sample::Index>(), read_size in 1..90usize,
+            old in data_with_markers(), new in data_with_markers(), cut in any::<prop::sample::Index>(), read_size in 1..90usize,
         ) {
             let mut decoder = Decoder::default();
             prop_assert_eq!(feed(&mut decoder, &hello(1), read_size), (vec![], vec![hello(1)]));

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 
 use tar::{EntryType, Header};
 
-/// A name that starts with this removes the rest of the name from the layers below.
+/// A name with this prefix deletes the file of the unprefixed name from the lower layers.
 pub const WHITEOUT: &[u8] = b".wh.";
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -13,7 +13,7 @@ pub struct Meta {
     pub permissions: u16,
     pub uid: u32,
     pub gid: u32,
-    /// Seconds since 1970, and nanoseconds after that.
+    /// The time is in seconds since the Unix epoch, and nanoseconds.
     pub mtime: (i64, u32),
     pub xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
 }
@@ -22,7 +22,7 @@ pub enum Body<'a> {
     Dir,
     File(u64, &'a mut dyn Read),
     Symlink(&'a [u8]),
-    /// Another name for an earlier entry.
+    /// A hard link names an earlier entry.
     Link(&'a [u8]),
     Char {
         major: u32,
@@ -51,8 +51,8 @@ impl<W: Write> Writer<W> {
     }
 
     pub fn remove(&mut self, path: &[u8]) -> io::Result<()> {
-        let (folder, name) = split(path);
-        self.append(&[folder, WHITEOUT, name].concat(), &Meta::default(), Body::File(0, &mut io::empty()))
+        let (dir, name) = split(path);
+        self.append(&[dir, WHITEOUT, name].concat(), &Meta::default(), Body::File(0, &mut io::empty()))
     }
 
     pub fn finish(self) -> io::Result<()> {
@@ -82,9 +82,13 @@ impl<W: Write> Writer<W> {
             Body::Block { .. } => EntryType::Block,
             Body::Fifo => EntryType::Fifo,
         });
-        let (mut size, mut contents): (u64, &mut dyn Read) = (0, &mut io::empty());
+        let mut size = 0;
+        let mut contents: &mut dyn Read = &mut io::empty();
         match body {
-            Body::File(length, reader) => (size, contents) = (length, reader),
+            Body::File(length, reader) => {
+                size = length;
+                contents = reader;
+            }
             Body::Symlink(target) | Body::Link(target) => records.push(("linkpath".into(), target)),
             Body::Char { major, minor } | Body::Block { major, minor } => {
                 header.set_device_major(major)?;
@@ -104,7 +108,7 @@ impl<W: Write> Writer<W> {
     }
 }
 
-/// The folder, with its slash, and the name.
+/// Splits a path into its directory, with the trailing slash, and its name.
 pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
     path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1))
 }

@@ -1,4 +1,4 @@
-//! Trees as tar streams, by `docker cp`'s rules. The agent and the CLI both pack and unpack with this.
+//! Packs and unpacks trees as tar streams, by `docker cp`'s rules. The agent and the CLI both use this.
 
 mod entries;
 pub mod layer;

@@ -1,3 +1,5 @@
+//! Packs a tree into a tar stream.
+
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
@@ -11,15 +13,15 @@ use tar::{Builder, EntryType, Header};
 use crate::Describe;
 use crate::guest::Failure;
 
-const BLOCK: u64 = 512;
+const BLOCK_SIZE: u64 = 512;
 
-/// The name of the first entry when `source` is packed. "." stands for a folder's contents alone.
+/// Returns the name of the first entry when `source` is packed. "." means only a directory's contents.
 pub fn root_name(source: &Path) -> &OsStr {
     let contents_only = source.as_os_str().as_bytes().ends_with(b"/.");
     source.file_name().filter(|_| !contents_only).unwrap_or(".".as_ref())
 }
 
-/// Visits a tree in order, each folder before what it holds. Only `source` itself is ever followed.
+/// Visits a tree in name order, parents first. Only `source` itself is ever followed if it is a symlink.
 fn walk(
     source: &Path,
     follow: bool,
@@ -45,35 +47,36 @@ fn walk(
     Ok(())
 }
 
-/// About how many bytes [`pack`] will write.
+/// Estimates how many bytes [`pack`] will write.
 pub fn packed_size(source: &Path, follow: bool) -> Result<u64, Failure> {
-    let mut size = 2 * BLOCK;
+    let mut size = 2 * BLOCK_SIZE;
     walk(source, follow, |_, _, metadata| {
-        size += BLOCK + if metadata.is_file() { metadata.len().next_multiple_of(BLOCK) } else { 0 };
+        size += BLOCK_SIZE + if metadata.is_file() { metadata.len().next_multiple_of(BLOCK_SIZE) } else { 0 };
         Ok(())
     })?;
     Ok(size)
 }
 
-/// Sockets and devices are left out. After an error, the stream must not be taken for whole.
+/// Sockets and devices are left out. After an error the stream is incomplete, and must be discarded.
 pub fn pack(source: &Path, follow: bool, out: &mut impl Write) -> Result<(), Failure> {
     let mut archive = Builder::new(out);
-    let mut first_names: HashMap<(u64, u64), PathBuf> = HashMap::new();
+    let mut hard_links: HashMap<(u64, u64), PathBuf> = HashMap::new();
     let walked = walk(source, follow, |path, name, metadata| {
         let mut header = Header::new_gnu();
         header.set_metadata(metadata);
         header.set_mode(metadata.mode() & 0o7777);
         header.set_mtime(metadata.mtime().max(0) as u64);
-        let (kind, inode) = (metadata.file_type(), (metadata.dev(), metadata.ino()));
-        if let Some(first) = first_names.get(&inode) {
+        let kind = metadata.file_type();
+        let inode = (metadata.dev(), metadata.ino());
+        if let Some(first) = hard_links.get(&inode) {
             header.set_entry_type(EntryType::Link);
             header.set_size(0);
             archive.append_link(&mut header, name, first)
         } else if kind.is_file() {
             if metadata.nlink() > 1 {
-                first_names.insert(inode, name.into());
+                hard_links.insert(inode, name.into());
             }
-            archive.append_data(&mut header, name, Exactly(File::open(path)?.take(metadata.len())))
+            archive.append_data(&mut header, name, ExactReader(File::open(path)?.take(metadata.len())))
         } else if kind.is_symlink() {
             let target = fs::read_link(path)?;
             // The literal form keeps "./" and "//", but has room only for a short target.
@@ -96,9 +99,9 @@ pub fn pack(source: &Path, follow: bool, out: &mut impl Write) -> Result<(), Fai
 }
 
 /// The header has promised a size, so a file that shrinks meanwhile is an error.
-struct Exactly(io::Take<File>);
+struct ExactReader(io::Take<File>);
 
-impl Read for Exactly {
+impl Read for ExactReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer)? {
             0 if self.0.limit() > 0 && !buffer.is_empty() => {

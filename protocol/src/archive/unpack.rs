@@ -1,3 +1,5 @@
+//! Unpacks a tar stream. A stream from a guest can't write outside its destination.
+
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, BufReader, ErrorKind, Read};
@@ -14,14 +16,14 @@ use super::replace::replace_file;
 use crate::guest::Failure;
 use crate::{CHUNK, Describe};
 
-const LARGEST_HEADER: u64 = 1 << 20;
-const FOLDER: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
+const MAX_HEADER_SIZE: u64 = 1 << 20;
+const DIR_FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
     /// Links at the destination are followed, as the user would expect of `/lib`.
     Host,
-    /// Hostile: no link is followed, and set-id bits are dropped.
+    /// The stream is untrusted, so no symlink is followed and set-id bits are dropped.
     Guest,
 }
 
@@ -29,38 +31,38 @@ fn invalid(reason: &str) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, reason)
 }
 
-/// Unpacks a stream whose entries all lie under `root`. If `destination` is a folder, `root` goes into
-/// it; if not, `root` takes its name. With no `root`, any tar stream goes into an existing folder.
+/// Unpacks a stream whose entries all lie under `root`. If `destination` is a directory, `root` goes into
+/// it; if not, `root` takes its name. With no `root`, any tar stream goes into an existing directory.
 pub fn unpack(
     input: impl Read,
     destination: &Path,
     root: Option<&OsStr>,
     origin: Origin,
 ) -> Result<(), Failure> {
-    let mut tree = Tree::open(destination, root, origin).describe(destination.display())?;
-    each_entry(input, LARGEST_HEADER, |entry| {
+    let mut unpacker = Unpacker::open(destination, root, origin).describe(destination.display())?;
+    each_entry(input, MAX_HEADER_SIZE, |entry| {
         let name = PathBuf::from(OsStr::from_bytes(&entry.path_bytes()));
-        tree.add(&name, entry).describe(format_args!(
+        unpacker.add(&name, entry).describe(format_args!(
             "copying {} to {}",
             name.display(),
             destination.display()
         ))
     })?;
-    tree.leave_folders(None).describe(destination.display())
+    unpacker.finish_dirs(None).describe(destination.display())
 }
 
-struct Tree {
-    /// Everything is written beneath this folder.
+struct Unpacker {
+    /// Everything is written beneath this directory.
     base: OwnedFd,
-    /// The start of each entry's name, and what replaces it.
+    /// The first path is the prefix of each entry's name, and the second replaces it.
     root: (PathBuf, PathBuf),
-    root_must_be_folder: bool,
+    root_must_be_dir: bool,
     origin: Origin,
-    /// The folders being filled, outermost first. Each gets its mode and time when it is left.
-    open_folders: Vec<(PathBuf, Mode, Timestamps)>,
+    /// Each directory gets its mode and time only after its entries. The outermost comes first.
+    unfinished_dirs: Vec<(PathBuf, Mode, Timestamps)>,
 }
 
-/// Without "." and a leading "/", and refused if it has "..".
+/// Strips "." and a leading "/", and rejects "..".
 fn relative(name: &Path) -> io::Result<PathBuf> {
     let parts = name.components().filter(|part| !matches!(part, Component::CurDir | Component::RootDir));
     parts
@@ -74,7 +76,7 @@ fn relative(name: &Path) -> io::Result<PathBuf> {
         .collect()
 }
 
-impl Tree {
+impl Unpacker {
     fn open(destination: &Path, root: Option<&OsStr>, origin: Origin) -> io::Result<Self> {
         // An earlier copy from the guest could have made this link.
         if origin == Origin::Guest && destination.is_symlink() {
@@ -90,34 +92,34 @@ impl Tree {
             }
             _ => (resolved.clone(), from.clone()),
         };
-        let root_must_be_folder = !resolved.is_dir() && destination.as_os_str().as_bytes().ends_with(b"/");
-        let base = at::open(base, FOLDER | OFlags::PATH, Mode::empty())?;
-        Ok(Self { base, root: (from, to), root_must_be_folder, origin, open_folders: Vec::new() })
+        let root_must_be_dir = !resolved.is_dir() && destination.as_os_str().as_bytes().ends_with(b"/");
+        let base = at::open(base, DIR_FLAGS | OFlags::PATH, Mode::empty())?;
+        Ok(Self { base, root: (from, to), root_must_be_dir, origin, unfinished_dirs: Vec::new() })
     }
 
-    fn place(&self, name: &Path) -> io::Result<PathBuf> {
+    fn destination_of(&self, name: &Path) -> io::Result<PathBuf> {
         let name = relative(name)?;
         let rest =
             name.strip_prefix(&self.root.0).map_err(|_| invalid("it is not part of what was asked for"))?;
         Ok(self.root.1.components().chain(rest.components()).collect())
     }
 
-    fn folder(&self, path: &Path, access: OFlags) -> Result<OwnedFd, Errno> {
+    fn open_dir(&self, path: &Path, access: OFlags) -> Result<OwnedFd, Errno> {
         let rules = match self.origin {
             Origin::Guest => ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
             Origin::Host => ResolveFlags::empty(),
         };
-        at::openat2(&self.base, Path::new(".").join(path), FOLDER | access, Mode::empty(), rules)
+        at::openat2(&self.base, Path::new(".").join(path), DIR_FLAGS | access, Mode::empty(), rules)
     }
 
-    /// A tar stream need not list the folders above an entry.
-    fn made_folder(&self, path: &Path) -> Result<OwnedFd, Errno> {
-        match (self.folder(path, OFlags::PATH), path.parent().zip(path.file_name())) {
+    /// A tar stream need not list the directories above an entry.
+    fn open_or_create_dir(&self, path: &Path) -> Result<OwnedFd, Errno> {
+        match (self.open_dir(path, OFlags::PATH), path.parent().zip(path.file_name())) {
             (Err(Errno::NOENT), Some((parent, name))) if self.origin == Origin::Host => {
-                at::mkdirat(self.made_folder(parent)?, name, Mode::from(0o755))?;
-                self.folder(path, OFlags::PATH)
+                at::mkdirat(self.open_or_create_dir(parent)?, name, Mode::from(0o755))?;
+                self.open_dir(path, OFlags::PATH)
             }
-            (folder, _) => folder,
+            (dir, _) => dir,
         }
     }
 
@@ -126,14 +128,14 @@ impl Tree {
         if kind.is_pax_global_extensions() {
             return Ok(());
         }
-        let path = self.place(name)?;
-        // With no name it is the destination folder itself, which keeps its own mode.
+        let path = self.destination_of(name)?;
+        // An entry with no name is the destination directory itself, which keeps its own mode.
         let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(()) };
-        if std::mem::take(&mut self.root_must_be_folder) && !kind.is_dir() {
+        if std::mem::take(&mut self.root_must_be_dir) && !kind.is_dir() {
             return Err(io::Error::new(ErrorKind::NotFound, "there is no such folder; make it first"));
         }
-        self.leave_folders(Some(&path))?;
-        let parent = self.made_folder(parent)?;
+        self.finish_dirs(Some(&path))?;
+        let parent = self.open_or_create_dir(parent)?;
         let mode =
             Mode::from(entry.header().mode()? & if self.origin == Origin::Guest { 0o1777 } else { 0o7777 });
         let time = Timespec { tv_sec: entry.header().mtime()? as i64, tv_nsec: 0 };
@@ -141,19 +143,19 @@ impl Tree {
         let old = at::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW)
             .ok()
             .map(|old| FileType::from_raw_mode(old.st_mode));
-        let clear = || old.map_or(Ok(()), |_| at::unlinkat(&parent, name, AtFlags::empty()));
+        let remove_old = || old.map_or(Ok(()), |_| at::unlinkat(&parent, name, AtFlags::empty()));
         let target = PathBuf::from(OsStr::from_bytes(&entry.link_name_bytes().unwrap_or_default()));
 
         match (kind, old) {
             (EntryType::Directory, Some(FileType::Directory | FileType::Symlink) | None) => {
-                if old != Some(FileType::Directory) && self.folder(&path, OFlags::PATH).is_err() {
-                    clear()?;
+                if old != Some(FileType::Directory) && self.open_dir(&path, OFlags::PATH).is_err() {
+                    remove_old()?;
                     at::mkdirat(&parent, name, Mode::RWXU)?;
-                } else if let Ok(existing) = self.folder(&path, OFlags::RDONLY) {
+                } else if let Ok(existing) = self.open_dir(&path, OFlags::RDONLY) {
                     // An earlier copy may have left it read-only.
                     let _ = at::fchmod(existing, mode | Mode::RWXU);
                 }
-                self.open_folders.push((path.clone(), mode, times));
+                self.unfinished_dirs.push((path.clone(), mode, times));
             }
             (EntryType::Directory, _) => return Err(invalid("a folder can't replace a file")),
             (_, Some(FileType::Directory)) => return Err(invalid("a file can't replace a folder")),
@@ -175,20 +177,20 @@ impl Tree {
                 })?
             }
             (EntryType::Symlink, _) => {
-                clear()?;
+                remove_old()?;
                 at::symlinkat(&target, &parent, name)?;
                 at::utimensat(&parent, name, &times, AtFlags::SYMLINK_NOFOLLOW)?;
             }
             (EntryType::Link, _) => {
-                let first = self.place(&target)?;
-                let (folder, first_name) =
+                let first = self.destination_of(&target)?;
+                let (dir, first_name) =
                     first.parent().zip(first.file_name()).filter(|_| first != path).ok_or(Errno::INVAL)?;
-                let folder = self.folder(folder, OFlags::PATH)?;
-                clear()?;
-                at::linkat(folder, first_name, &parent, name, AtFlags::empty())?;
+                let dir = self.open_dir(dir, OFlags::PATH)?;
+                remove_old()?;
+                at::linkat(dir, first_name, &parent, name, AtFlags::empty())?;
             }
             (EntryType::Fifo, _) => {
-                clear()?;
+                remove_old()?;
                 at::mkfifoat(&parent, name, mode)?;
             }
             _ => {}
@@ -196,17 +198,17 @@ impl Tree {
         Ok(())
     }
 
-    /// Finishes the open folders that don't hold `next`.
-    fn leave_folders(&mut self, next: Option<&Path>) -> io::Result<()> {
-        let holds_next = |folder: &Path| next.is_some_and(|next| next != folder && next.starts_with(folder));
-        while let Some((path, mode, times)) = self.open_folders.pop_if(|(folder, ..)| !holds_next(folder)) {
+    /// Sets the mode and time of each unfinished directory that doesn't contain `next`.
+    fn finish_dirs(&mut self, next: Option<&Path>) -> io::Result<()> {
+        let holds_next = |dir: &Path| next.is_some_and(|next| next != dir && next.starts_with(dir));
+        while let Some((path, mode, times)) = self.unfinished_dirs.pop_if(|(dir, ..)| !holds_next(dir)) {
             match self
-                .folder(&path, OFlags::RDONLY)
-                .and_then(|folder| at::fchmod(&folder, mode).and_then(|()| at::futimens(&folder, &times)))
+                .open_dir(&path, OFlags::RDONLY)
+                .and_then(|dir| at::fchmod(&dir, mode).and_then(|()| at::futimens(&dir, &times)))
             {
-                // It was there already, and is another user's.
+                // The directory existed already, and belongs to another user.
                 Err(Errno::PERM | Errno::ACCESS) => {}
-                outcome => outcome?,
+                result => result?,
             }
         }
         Ok(())
@@ -246,22 +248,21 @@ mod tests {
 
     #[test]
     fn a_guest_gets_no_dot_dot_no_other_names_and_no_setuid() {
-        let folder = tempfile::tempdir().unwrap();
-        let copy =
-            |entry| unpack(&stream(&[entry])[..], folder.path(), Some("asked".as_ref()), Origin::Guest);
+        let dir = tempfile::tempdir().unwrap();
+        let copy = |entry| unpack(&stream(&[entry])[..], dir.path(), Some("asked".as_ref()), Origin::Guest);
         assert!(copy(file("asked/../../x")).unwrap_err().message.contains("outside the destination"));
         assert!(copy(file(".bashrc")).unwrap_err().message.contains("not part of what was asked for"));
         copy(file("asked")).unwrap();
-        assert_eq!(fs::metadata(folder.path().join("asked")).unwrap().permissions().mode() & 0o7777, 0o755);
+        assert_eq!(fs::metadata(dir.path().join("asked")).unwrap().permissions().mode() & 0o7777, 0o755);
     }
 
     #[test]
-    fn a_cut_stream_keeps_the_old_file() {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("f"), "old").unwrap();
-        assert!(unpack(&stream(&[file("f")])[..514], folder.path(), None, Origin::Host).is_err());
-        assert_eq!(fs::read(folder.path().join("f")).unwrap(), b"old");
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    fn a_truncated_stream_keeps_the_old_file() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("f"), "old").unwrap();
+        assert!(unpack(&stream(&[file("f")])[..514], dir.path(), None, Origin::Host).is_err());
+        assert_eq!(fs::read(dir.path().join("f")).unwrap(), b"old");
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
     }
 
     #[test]
@@ -271,8 +272,8 @@ mod tests {
         header.set_size(1 << 32);
         header.set_cksum();
         let endless = header.as_bytes().chain(io::repeat(b'a'));
-        let refusal = unpack(endless, tempfile::tempdir().unwrap().path(), None, Origin::Guest).unwrap_err();
-        assert!(refusal.message.contains("far too large"), "{refusal}");
+        let error = unpack(endless, tempfile::tempdir().unwrap().path(), None, Origin::Guest).unwrap_err();
+        assert!(error.message.contains("far too large"), "{error}");
     }
 
     proptest! {
@@ -284,19 +285,20 @@ mod tests {
             prop::sample::select(vec!["a", "a", "b", "a/victim", "a/new", "b/a", "b/a/victim", "../outside/victim"]),
             prop::sample::select(vec!["../outside", "../outside/victim", "a/victim", "a", ".."]),
         ), 1..5)) {
-            let folder = tempfile::tempdir().unwrap();
-            let (inside, outside) = (folder.path().join("inside"), folder.path().join("outside"));
+            let dir = tempfile::tempdir().unwrap();
+            let inside = dir.path().join("inside");
+            let outside = dir.path().join("outside");
             fs::create_dir(&inside).unwrap();
             fs::create_dir(&outside).unwrap();
             fs::write(outside.join("victim"), "safe").unwrap();
-            let look = || [folder.path(), &outside, &outside.join("victim")].map(|path| {
+            let snapshot = || [dir.path(), &outside, &outside.join("victim")].map(|path| {
                 let stat = at::lstat(path).unwrap();
                 (stat.st_ino, stat.st_nlink, stat.st_mode, stat.st_mtime, fs::read(path).ok(), fs::read_dir(path).map(Iterator::count).ok())
             });
-            let before = look();
+            let before = snapshot();
             let entries: Vec<_> = entries.into_iter().map(|(kind, name, target)| (kind, name.into(), target.into())).collect();
             let _ = unpack(&stream(&entries)[..], &inside, Some(".".as_ref()), Origin::Guest);
-            prop_assert_eq!(look(), before);
+            prop_assert_eq!(snapshot(), before);
         }
     }
 }
