@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| airlock_rootfs_builder::fuzzing::image(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| airlock_image::fuzzing::image(data));

@@ -1,5 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| airlock_rootfs_builder::fuzzing::layer(&repaired(data)));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| airlock_image::fuzzing::layer(&repaired(data)));
 
 include!("tar.rs");

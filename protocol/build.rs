@@ -1,13 +1,22 @@
+//! Generates the code for the `.proto` files, or takes it from the build that embeds the guest agent.
+
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use prost::Message;
-
 fn main() -> Result<(), Box<dyn Error>> {
+    let out = PathBuf::from(env::var("OUT_DIR")?);
     println!("cargo::rerun-if-changed=proto");
+    println!("cargo::metadata=generated={}", out.display());
+    generate(&out)
+}
+
+#[cfg(feature = "codegen")]
+fn generate(out: &Path) -> Result<(), Box<dyn Error>> {
+    use protox::prost::Message;
+
     let descriptors = protox::compile(["guest.proto", "host.proto"], ["proto"])?;
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+    fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure()
         .build_transport(false)
         .bytes(".airlock.guest.v1.Input.data")
@@ -19,5 +28,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         )
         .btree_map(".")
         .compile_fds(descriptors)?;
+    Ok(())
+}
+
+/// The agent's own build would otherwise compile the protobuf compiler a second time.
+#[cfg(not(feature = "codegen"))]
+fn generate(out: &Path) -> Result<(), Box<dyn Error>> {
+    const FILE: &str = "airlock.guest.v1.rs";
+    let generated = env::var("AIRLOCK_GENERATED_CODE").map_err(|_| "turn on the feature `codegen`")?;
+    fs::copy(Path::new(&generated).join(FILE), out.join(FILE))?;
     Ok(())
 }

@@ -18,7 +18,11 @@ fn main() {
 
     let mut cargo = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"));
     cargo.current_dir(workspace).args(["build", "--package", "airlock-guest-agent", "--profile", "agent"]);
-    cargo.args(["--target", TARGET, "--target-dir"]).arg(&target_dir);
+    cargo.env(
+        "AIRLOCK_GENERATED_CODE",
+        env::var_os("DEP_AIRLOCK_PROTOCOL_GENERATED").expect("protocol sets it"),
+    );
+    cargo.args(["--no-default-features", "--target", TARGET, "--target-dir"]).arg(&target_dir);
     for outer in ["RUSTFLAGS", "RUSTC_WRAPPER", "RUSTC_WORKSPACE_WRAPPER", "CLIPPY_ARGS"] {
         cargo.env_remove(outer);
     }

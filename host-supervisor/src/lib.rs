@@ -1,6 +1,7 @@
 //! Airlock gives an AI agent root in a microVM of its own.
 //!
-//! This crate is the `airlock` binary, and a client for its supervisor.
+//! This crate is the `airlock` binary, and it re-exports the client for its supervisor. A program that needs
+//! only the client builds much sooner with the crate `airlock-client`, which has the same items.
 //!
 //! ```no_run
 //! use airlock::{Client, Command, SandboxOptions};
@@ -15,47 +16,15 @@
 
 #![warn(missing_docs)]
 
-mod access;
-mod api;
-#[doc(hidden)]
-pub mod cli;
-mod client;
-mod cluster;
-mod config;
-mod crash;
-mod daemon;
-mod e2b;
-mod egress;
-mod error;
-mod fence;
-mod files;
-#[cfg(fuzzing)]
-#[doc(hidden)]
-pub use egress::fuzzing;
-mod guest;
-mod heap;
-mod home;
-mod ids;
-mod job;
-mod keys;
-mod locks;
-mod mcp;
-mod monitor;
-mod pool;
-mod procfs;
-mod sandbox;
-mod snapshot;
-mod socket;
-mod spawn;
-mod store;
-mod supervisor;
-mod template;
-mod text;
-mod units;
-mod vmm;
-
-pub use client::{
-    Change, ChangeKind, Client, Command, Event, Exit, FileInfo, FileKind, Files, Input, Output, Process,
-    Sandbox, SandboxOptions, Watcher,
+pub use airlock_client::{
+    Change, ChangeKind, Client, Command, Error, ErrorKind, Event, Exit, FileInfo, FileKind, Files, Input,
+    Output, Process, Sandbox, SandboxOptions, Watcher,
 };
-pub use error::{Error, ErrorKind};
+
+#[doc(hidden)]
+pub mod cli {
+    /// The guest agent is handed down from here, so that an edit to it rebuilds no crate in between.
+    pub fn main() -> std::process::ExitCode {
+        airlock_cli::main(|home| airlock_daemon::run(home, airlock_rootfs_builder::AGENT))
+    }
+}

@@ -8,6 +8,8 @@ pub mod channel;
 mod failure;
 #[cfg(feature = "host")]
 pub mod handshake;
+pub mod image_source;
+#[cfg(feature = "net")]
 pub mod net;
 pub mod readiness;
 pub mod serial;

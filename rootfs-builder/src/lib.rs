@@ -1,50 +1,17 @@
 //! Kernels, initramfs archives, root images and empty disks for Airlock's guests.
 //!
-//! A root comes from Debian, an OCI image or a Dockerfile. Every call blocks, and none needs root.
+//! This crate is `airlock-image` with the guest agent embedded. They are apart so that an edit to the agent
+//! rebuilds only this one and the binaries.
 
-mod archive;
-mod base;
-mod build;
-mod cache;
-mod context;
-mod debian;
-mod digest;
-mod disk;
-mod erofs;
-mod error;
-#[cfg(fuzzing)]
-pub mod fuzzing;
-mod host;
-mod initramfs;
-mod interpreter;
-mod kernel;
-mod limits;
-mod oci;
-pub mod recipe;
-mod region;
-mod root;
-mod tree;
+use std::path::Path;
 
-pub use base::{BASE_RECIPE, build_base, build_kernel};
-pub use build::{Builder, Host, Inputs, Rootfs, Run, Tally, Template};
-pub use debian::Debian;
-pub use disk::create_disk;
-pub use error::Error;
-pub use host::missing_tools;
-pub use initramfs::write_initramfs;
-pub use interpreter::{build_interpreter, interpreter_recipe};
-pub use kernel::copy_kernel;
-pub use oci::{Config, Sources, anchor_reference, docker_config, registry_of};
-pub use recipe::Recipe;
+pub use airlock_image::*;
 
 /// The static guest agent.
 pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 
-/// The kernel, as an ELF file.
-pub const KERNEL_FILE: &str = "vmlinux";
-/// A newc archive of the modules that the agent loads, as `modules/NN-name.ko` in load order.
-pub const MODULES_FILE: &str = "modules.cpio";
-/// The read-only root image.
-pub const ROOT_FILE: &str = "root.erofs";
-
-type Progress<'a> = &'a (dyn Fn(&str) + Sync);
+/// Writes an uncompressed initramfs: the contents of `modules` (a `MODULES_FILE`), the agent as `/init`, and
+/// `/dev/console`.
+pub fn write_initramfs(modules: &Path, out: &Path) -> Result<(), Error> {
+    airlock_image::write_initramfs(modules, AGENT, out)
+}

@@ -36,15 +36,15 @@ struct Args {
     mirror: Option<String>,
 }
 
-struct Alone;
+struct StandaloneHost;
 
-fn say(line: &str) {
+fn report(line: &str) {
     let _ = writeln!(std::io::stderr(), "airlock-rootfs: {line}");
 }
 
-impl Host for Alone {
+impl Host for StandaloneHost {
     fn progress(&self, line: &str) {
-        say(line);
+        report(line);
     }
 
     fn stopped(&self) -> bool {
@@ -66,7 +66,7 @@ impl Host for Alone {
 fn main() -> ExitCode {
     build(Args::parse()).map_or_else(
         |error| {
-            say(&error.to_string());
+            report(&error.to_string());
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -78,10 +78,12 @@ fn build(args: Args) -> Result<(), Box<dyn StdError>> {
     let writing = |error| format!("writing to {}: {error}", args.out.display());
     fs::create_dir_all(&args.out).map_err(writing)?;
     let scratch = tempfile::tempdir_in(&args.out).map_err(writing)?;
-    let (scratch, debian) = (&std::path::absolute(scratch.path())?, builder::Debian { mirror: args.mirror });
+    let scratch = &std::path::absolute(scratch.path())?;
+    let debian = builder::Debian { mirror: args.mirror };
 
     let sources = Sources { this_host: true, docker_config: builder::docker_config(), ..Sources::default() };
-    let builder = Builder::new(&Alone, sources, &args.cache.unwrap_or(scratch.join("cache")), scratch)?;
+    let builder =
+        Builder::new(&StandaloneHost, sources, &args.cache.unwrap_or(scratch.join("cache")), scratch)?;
     let rootfs = match (args.image, args.context) {
         (Some(reference), _) => Some(builder.image(&reference)?),
         (None, Some(context)) => {
@@ -93,12 +95,12 @@ fn build(args: Args) -> Result<(), Box<dyn StdError>> {
     let config = rootfs.as_ref().map(|rootfs| rootfs.config.clone()).unwrap_or_default();
     match rootfs {
         Some(rootfs) => builder.write(rootfs, &scratch.join(builder::ROOT_FILE))?,
-        None => builder::build_base(&debian, scratch, scratch, &say)?,
+        None => builder::build_base(&debian, scratch, scratch, &report)?,
     }
     match args.kernel {
         Some(kernel) => builder::copy_kernel(&kernel, scratch)?,
         None if scratch.join(builder::KERNEL_FILE).exists() => {}
-        None => builder::build_kernel(&debian, scratch, scratch, &say)?,
+        None => builder::build_kernel(&debian, scratch, scratch, &report)?,
     }
     builder::write_initramfs(&scratch.join(builder::MODULES_FILE), &scratch.join("initramfs"))?;
     fs::write(scratch.join("config.json"), serde_json::to_vec_pretty(&config)?).map_err(writing)?;

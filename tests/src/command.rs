@@ -16,7 +16,7 @@ pub struct Cmd {
     input: Vec<u8>,
 }
 
-pub struct Ran {
+pub struct Finished {
     pub code: i32,
     pub stdout: Vec<u8>,
     pub stderr: String,
@@ -71,11 +71,12 @@ impl Cmd {
         });
         let mut pipe = child.stderr.take().unwrap();
         let stderr = Some(std::thread::spawn(move || read_all(&mut pipe)));
-        let (stdin, stdout) = (child.stdin.take(), BufReader::new(child.stdout.take().unwrap()));
+        let stdin = child.stdin.take();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
         Running { child, stdin, stdout, stderr, command, _watchdog: watchdog }
     }
 
-    pub fn run(mut self) -> Ran {
+    pub fn run(mut self) -> Finished {
         let input = std::mem::take(&mut self.input);
         let mut running = self.start();
         let mut stdin = running.stdin.take().unwrap();
@@ -83,7 +84,7 @@ impl Cmd {
         running.finish()
     }
 
-    /// Its stdout, less the last newline. It must succeed.
+    /// Asserts that the program succeeds, and returns its stdout without the last newline.
     #[track_caller]
     pub fn ok(self) -> String {
         self.run().ok()
@@ -94,9 +95,9 @@ impl Cmd {
         serde_json::from_str(&self.ok()).unwrap()
     }
 
-    /// It must exit with `code`, and say `text` on stderr.
+    /// Asserts that the program exits with `code`, and writes `text` to stderr.
     #[track_caller]
-    pub fn fails(self, code: i32, text: &str) -> Ran {
+    pub fn fails(self, code: i32, text: &str) -> Finished {
         self.run().fails(code, text)
     }
 }
@@ -127,13 +128,13 @@ impl Running {
     }
 
     /// Closes stdin, and waits for the end.
-    pub fn finish(mut self) -> Ran {
+    pub fn finish(mut self) -> Finished {
         self.stdin = None;
         let stdout = read_all(&mut self.stdout);
         let status = self.child.wait().unwrap();
         let stderr = String::from_utf8_lossy(&self.stderr.take().unwrap().join().unwrap()).into();
         let code = status.code().unwrap_or_else(|| -status.signal().unwrap());
-        Ran { code, stdout, stderr, command: self.command.clone() }
+        Finished { code, stdout, stderr, command: self.command.clone() }
     }
 }
 
@@ -144,7 +145,7 @@ impl Drop for Running {
     }
 }
 
-impl Ran {
+impl Finished {
     pub fn text(&self) -> String {
         let text = String::from_utf8_lossy(&self.stdout);
         text.strip_suffix('\n').unwrap_or(&text).into()

@@ -17,7 +17,7 @@ pub struct Counter {
 }
 
 impl Counter {
-    /// It starts at 0.
+    /// Starts the process, with a count of 0.
     #[track_caller]
     pub fn start(sandbox: &Sandbox) -> Self {
         sandbox.sh("mkfifo /dev/shm/ask /dev/shm/answer");
@@ -25,7 +25,7 @@ impl Counter {
         Self { token: ask(sandbox, 0).0 }
     }
 
-    /// The new count in `sandbox`, where the process must be the one that was started, or a copy of it.
+    /// Returns the new count. The process in `sandbox` must be the one that was started, or a copy of it.
     #[track_caller]
     pub fn add(&self, sandbox: &Sandbox, amount: usize) -> usize {
         let (token, count) = ask(sandbox, amount);

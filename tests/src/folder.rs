@@ -26,7 +26,7 @@ impl Folder {
         cmd
     }
 
-    /// The script's stdout. It must succeed.
+    /// Asserts that the script succeeds, and returns its stdout.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         self.inside(Cmd::new("sh").arg("-c").arg(script)).ok()

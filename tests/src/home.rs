@@ -10,11 +10,11 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Cmd, Ran, backend, binary, eventually, is_alive, signal};
+use crate::{Cmd, Finished, backend, binary, eventually, is_alive, signal};
 
 const NOBODY: u32 = 65534;
 
-/// Beside the binaries. The base image is kept here from run to run.
+/// This folder is beside the binaries, and keeps the base image from run to run.
 pub fn work_folder() -> PathBuf {
     let folder = std::env::current_exe().unwrap().with_file_name("e2e-work");
     fs::create_dir_all(&folder).unwrap();
@@ -22,23 +22,24 @@ pub fn work_folder() -> PathBuf {
 }
 
 #[derive(Clone)]
-pub struct Home(Arc<Parts>);
+pub struct Home(Arc<Inner>);
 
-struct Parts {
+struct Inner {
     path: PathBuf,
     binary: PathBuf,
-    /// A uid and gid to run as, in place of ours.
+    /// Commands run with this uid and gid, in place of the test's.
     user: Option<(u32, u32)>,
     _folder: Option<TempDir>,
 }
 
-/// What the two simultaneous runs that built the base image gave, if it had to be built.
-static FIRST_USE: OnceLock<[Ran; 2]> = OnceLock::new();
+/// If the base image had to be built, this holds the results of the two concurrent runs that built it.
+static FIRST_USE: OnceLock<[Finished; 2]> = OnceLock::new();
 static SHARED: Mutex<Option<Home>> = Mutex::new(None);
 
 /// The base image, and its snapshot at the default size. Other homes start with links to them.
 static SEED: LazyLock<TempDir> = LazyLock::new(|| {
-    let (home, kept) = (Home::empty(), work_folder().join("images"));
+    let home = Home::empty();
+    let kept = work_folder().join("images");
     if kept.exists() {
         copy_tree(&kept, home.path());
     } else {
@@ -59,12 +60,12 @@ static SEED: LazyLock<TempDir> = LazyLock::new(|| {
     seed
 });
 
-pub fn first_use() -> Option<&'static [Ran; 2]> {
+pub fn first_use() -> Option<&'static [Finished; 2]> {
     LazyLock::force(&SEED);
     FIRST_USE.get()
 }
 
-/// By hard links where it can.
+/// Copies with hard links where it can.
 fn copy_tree(from: &Path, into: &Path) {
     let same_file_system = fs::metadata(from).unwrap().dev() == fs::metadata(into).unwrap().dev();
     Cmd::new("cp")
@@ -81,7 +82,7 @@ impl Home {
         SHARED.lock().unwrap().get_or_insert_with(Self::pooled).clone()
     }
 
-    /// Must be called last. It panics if the shared home holds leftovers.
+    /// This must be called last. It panics if the shared home holds leftovers.
     pub fn close_shared() {
         let shared = SHARED.lock().unwrap().take();
         let leaked = shared.as_ref().map(|home| home.airlock("ls -q").ok());
@@ -101,7 +102,7 @@ impl Home {
     }
 
     fn at(path: PathBuf, _folder: Option<TempDir>) -> Self {
-        let home = Self(Arc::new(Parts { path, binary: binary(), user: None, _folder }));
+        let home = Self(Arc::new(Inner { path, binary: binary(), user: None, _folder }));
         home.configure("");
         home
     }
@@ -111,14 +112,14 @@ impl Home {
         Self::empty().seeded()
     }
 
-    /// As `fresh`, with the pool on, as it is for users.
+    /// Makes a fresh home with the pool on, as it is for users.
     pub fn pooled() -> Self {
         let home = Self::fresh();
         home.configure("[pool]");
         home
     }
 
-    /// As `fresh`, inside `folder`, which may be a file system that the test has mounted.
+    /// Makes a fresh home inside `folder`, which may be a file system that the test has mounted.
     pub fn fresh_in(folder: &Path) -> Self {
         let path = folder.join("home");
         fs::create_dir(&path).unwrap();
@@ -137,7 +138,8 @@ impl Home {
     pub fn unprivileged() -> Self {
         let folder = TempDir::new_in("/var/tmp").unwrap();
         fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o755)).unwrap();
-        let (path, copy) = (folder.path().join("home"), folder.path().join("airlock"));
+        let path = folder.path().join("home");
+        let copy = folder.path().join("airlock");
         fs::create_dir(&path).unwrap();
         Cmd::new("cp").arg(binary()).arg(&copy).ok();
         Cmd::new("cp").arg("-r").arg(SEED.path().join("images")).arg(&path).ok();
@@ -146,14 +148,14 @@ impl Home {
         if user.is_some() {
             Cmd::new("chown").words(&format!("-R {NOBODY}")).arg(&path).ok();
         }
-        Self(Arc::new(Parts { path, binary: copy, user, _folder: Some(folder) }))
+        Self(Arc::new(Inner { path, binary: copy, user, _folder: Some(folder) }))
     }
 
     pub fn path(&self) -> &Path {
         &self.0.path
     }
 
-    /// The command, with `words` split at spaces.
+    /// Prepares an `airlock` command, with `words` split at spaces.
     pub fn airlock(&self, words: &str) -> Cmd {
         self.0.airlock(words)
     }
@@ -166,13 +168,14 @@ impl Home {
         fs::rename(unfinished, self.path().join("config.toml")).unwrap();
     }
 
-    /// By its name without `airlock_`, and with its labels. One that is not there yet is zero.
+    /// Reads a metric, named with its labels and without `airlock_`. A missing one reads as zero.
     pub fn metric(&self, name: &str) -> f64 {
-        let (all, name) = (self.airlock("metrics").ok(), format!("airlock_{name} "));
+        let all = self.airlock("metrics").ok();
+        let name = format!("airlock_{name} ");
         all.lines().find_map(|line| line.strip_prefix(&name)).map_or(0.0, |value| value.parse().unwrap())
     }
 
-    /// The creates that the pool has served, and those that it has not.
+    /// Counts the creates that the pool has served, and those that it has not.
     pub fn hits_and_misses(&self) -> [usize; 2] {
         ["hit", "miss"].map(|pool| self.metric(&format!("create_seconds_count{{pool=\"{pool}\"}}")) as usize)
     }
@@ -204,19 +207,19 @@ impl Home {
         eventually("the supervisor's end", || !is_alive(pid));
     }
 
-    /// Every live process that has a file of this home as its stdout: that is, its VMMs.
+    /// Finds the home's VMMs, which are the live processes that have one of its files as stdout.
     pub fn vmm_pids(&self) -> Vec<u32> {
         self.0.vmm_pids()
     }
 
-    /// A connection of the Rust client.
-    pub async fn client(&self) -> airlock::Client {
+    /// Connects the Rust client.
+    pub async fn client(&self) -> airlock_client::Client {
         self.airlock("ls").ok();
-        airlock::Client::connect_to(self.path()).await.unwrap()
+        airlock_client::Client::connect_to(self.path()).await.unwrap()
     }
 }
 
-impl Parts {
+impl Inner {
     fn airlock(&self, words: &str) -> Cmd {
         let mut cmd =
             Cmd::new(&self.binary).env("AIRLOCK_HOME", &self.path).env("AIRLOCK_BACKEND", backend());
@@ -266,7 +269,7 @@ impl Parts {
     }
 }
 
-impl Drop for Parts {
+impl Drop for Inner {
     fn drop(&mut self) {
         for id in self.airlock("ls -q").run().text().lines() {
             self.airlock("rm").arg(id).run();

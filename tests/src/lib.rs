@@ -16,7 +16,7 @@ mod terminal;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-pub use command::{Cmd, Ran, Running};
+pub use command::{Cmd, Finished, Running};
 pub use counter::Counter;
 pub use folder::Folder;
 pub use home::{Home, first_use, work_folder};
@@ -41,8 +41,8 @@ pub fn is_root() -> bool {
 }
 
 pub fn binary() -> PathBuf {
-    let beside_us = || std::env::current_exe().unwrap().with_file_name("airlock");
-    std::env::var_os("AIRLOCK_TEST_BINARY").map_or_else(beside_us, PathBuf::from)
+    let sibling = || std::env::current_exe().unwrap().with_file_name("airlock");
+    std::env::var_os("AIRLOCK_TEST_BINARY").map_or_else(sibling, PathBuf::from)
 }
 
 pub fn on_path(program: &str) -> Option<PathBuf> {
@@ -52,9 +52,9 @@ pub fn on_path(program: &str) -> Option<PathBuf> {
 }
 
 #[track_caller]
-pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
-    while !holds() {
+    while !condition() {
         assert!(start.elapsed() < DEADLINE / 4, "never happened: {what}");
         std::thread::sleep(Duration::from_millis(50));
     }
@@ -65,7 +65,7 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     runtime.block_on(async { tokio::time::timeout(DEADLINE, work).await.expect("it hung") })
 }
 
-/// Bytes that don't compress or repeat, the same on every run.
+/// Returns bytes that don't compress or repeat, and are the same on every run.
 pub fn noise(seed: u64, len: usize) -> Vec<u8> {
     let mut state = seed | 1 << 63;
     let words = std::iter::repeat_with(|| {
@@ -79,7 +79,8 @@ pub fn noise(seed: u64, len: usize) -> Vec<u8> {
 
 /// A tar stream of one file.
 pub fn tar_of(name: &str, data: &[u8]) -> Vec<u8> {
-    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+    let mut archive = tar::Builder::new(Vec::new());
+    let mut header = tar::Header::new_gnu();
     header.set_size(data.len() as u64);
     header.set_mode(0o644);
     header.set_uid(0);
@@ -88,7 +89,7 @@ pub fn tar_of(name: &str, data: &[u8]) -> Vec<u8> {
     archive.into_inner().unwrap()
 }
 
-/// Whether any of its threads is left. The first is a zombie while the others still hold its files.
+/// Says whether any thread is left. The main thread is a zombie while the others still hold its files.
 pub fn is_alive(pid: u32) -> bool {
     status_field(pid, "State").is_some_and(|state| !state.starts_with('Z'))
         || status_field(pid, "Threads").is_some_and(|count| count != "1")
@@ -103,7 +104,7 @@ pub fn signal(pid: u32, signal: rustix::process::Signal) {
     rustix::process::kill_process(rustix::process::Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
-/// The memory that a process shares with no file.
+/// Returns the process's anonymous memory.
 pub fn private_kib(pid: u32) -> u64 {
     status_field(pid, "RssAnon").unwrap().trim_end_matches(" kB").parse().unwrap()
 }

@@ -17,7 +17,8 @@ impl Mount {
     /// `kind` is `ext4` or `xfs`.
     pub fn new(kind: &str, gib: u64) -> Self {
         let folder = TempDir::new_in(work_folder()).unwrap();
-        let (image, path) = (folder.path().join("image"), folder.path().join("mount"));
+        let image = folder.path().join("image");
+        let path = folder.path().join("mount");
         File::create(&image).unwrap().set_len(gib << 30).unwrap();
         fs::create_dir(&path).unwrap();
         Cmd::new(format!("mkfs.{kind}"))

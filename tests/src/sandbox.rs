@@ -9,7 +9,7 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// In the shared home.
+    /// Creates a sandbox in the shared home.
     #[track_caller]
     pub fn create(flags: &str) -> Self {
         Self::create_in(&Home::shared(), flags)
@@ -30,7 +30,7 @@ impl Sandbox {
         self.airlock(&format!("exec {flags}")).words("-- sh -c").arg(script)
     }
 
-    /// The script's stdout. It must succeed.
+    /// Asserts that the script succeeds, and returns its stdout.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         self.exec("", script).ok()
@@ -52,7 +52,7 @@ impl Sandbox {
         rows.as_array().unwrap().iter().find(|row| row["id"] == id).expect("the process is listed").clone()
     }
 
-    /// The row of a process, once it has ended.
+    /// Waits for a process to end, and returns its row.
     #[track_caller]
     pub fn ended(&self, id: &str) -> Value {
         eventually("the process's end", || self.process(id)["state"] != "running");
@@ -65,8 +65,8 @@ impl Sandbox {
         eventually(script, || self.exec("", script).run().code == 0);
     }
 
-    /// The same sandbox, through the Rust client.
-    pub async fn client(&self) -> airlock::Sandbox {
+    /// Opens the same sandbox through the Rust client.
+    pub async fn client(&self) -> airlock_client::Sandbox {
         self.home.client().await.sandbox(&self.id).await.unwrap()
     }
 

@@ -15,7 +15,7 @@ impl Checkpoint {
         self.home.airlock(words).arg(&self.id)
     }
 
-    /// Its row of `snapshot ls --json`.
+    /// Returns the checkpoint's row of `snapshot ls --json`.
     #[track_caller]
     pub fn details(&self) -> Value {
         let all = self.home.airlock("snapshot ls --json").json();
@@ -81,10 +81,12 @@ impl Home {
         eventually(&format!("a crash at {point}"), || !is_alive(supervisor));
     }
 
-    /// The home's folders and VMMs are just those of the sandboxes and snapshots that are listed.
+    /// Asserts that every folder and VMM of the home belongs to a listed sandbox or snapshot, and none is
+    /// missing.
     #[track_caller]
-    pub fn assert_tidy(&self, when: &str) {
-        let (sandboxes, snapshots) = (self.airlock("ls --json").json(), self.airlock("snapshot ls -q").ok());
+    pub fn assert_no_orphans(&self, when: &str) {
+        let sandboxes = self.airlock("ls --json").json();
+        let snapshots = self.airlock("snapshot ls -q").ok();
         let sandboxes = sandboxes.as_array().unwrap();
         let ids = sandboxes.iter().map(|sandbox| sandbox["id"].as_str().unwrap().to_owned());
         let vmms = sorted(sandboxes.iter().filter_map(|sandbox| Some(sandbox["vmm_pid"].as_u64()? as u32)));

@@ -9,13 +9,13 @@ use crate::on_path;
 const APPLETS: &str = "cat chmod chown echo env find head id ln ls mkdir mkfifo mknod mv pwd readlink rm \
                        sh sha256sum sleep sort stat test touch xargs";
 
-/// The host's, if it is static.
+/// Finds the host's busybox, if it is static.
 pub fn busybox() -> Option<PathBuf> {
     let needs_loader = |bytes: Vec<u8>| bytes[..4096].windows(8).any(|text| text == b"ld-linux");
     on_path("busybox").filter(|path| !needs_loader(std::fs::read(path).unwrap()))
 }
 
-/// A tar stream in the making. It has no end marker, as some tools' layers don't.
+/// A tar stream that is being built. Like some tools' layers, it has no end marker.
 pub struct Layer {
     tar: tar::Builder<Vec<u8>>,
     owner: (u64, u64),
@@ -39,12 +39,12 @@ impl Layer {
         self.tar.get_ref()
     }
 
-    /// For the entries that follow.
+    /// Sets the owner of the entries that follow.
     pub fn owner(self, uid: u64, gid: u64) -> Self {
         Self { owner: (uid, gid), ..self }
     }
 
-    /// For the next entry.
+    /// Sets an xattr of the next entry.
     pub fn xattr(mut self, name: &str, value: &[u8]) -> Self {
         self.tar.append_pax_extensions([(&*format!("SCHILY.xattr.{name}"), value)]).unwrap();
         self

@@ -1,18 +1,20 @@
 //! OCI images that tests write by hand, and registries on loopback that serve them.
 
+mod boot_files;
 mod layer;
 mod registry;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+pub use boot_files::{KERNEL_FILE, ROOT_FILE, agent_in, base_image, create_disk, initramfs, standalone};
 pub use layer::{Layer, busybox};
 pub use registry::{LOGIN, Registry};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::{Cmd, Home, binary};
+use crate::Cmd;
 
 const MEDIA: &str = "application/vnd.oci.image";
 
@@ -24,10 +26,11 @@ pub struct Layout {
 
 /// A layer's descriptor, and the digest of its tar stream.
 #[derive(Clone)]
-pub struct Stored(pub Value, String);
+pub struct StoredLayer(pub Value, String);
 
 fn digest(mut stream: impl Read) -> String {
-    let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
+    let mut hash = Sha256::new();
+    let mut buffer = vec![0; 1 << 20];
     while let count @ 1.. = stream.read(&mut buffer).unwrap() {
         hash.update(&buffer[..count]);
     }
@@ -52,7 +55,8 @@ impl Layout {
     fn store(&self, kind: &str, write: impl FnOnce(File)) -> Value {
         let draft = self.path.join("draft");
         write(File::create(&draft).unwrap());
-        let (digest, size) = (digest(File::open(&draft).unwrap()), draft.metadata().unwrap().len());
+        let digest = digest(File::open(&draft).unwrap());
+        let size = draft.metadata().unwrap().len();
         let descriptor = json!({"mediaType": format!("{MEDIA}.{kind}"), "digest": digest, "size": size});
         fs::rename(draft, self.blob(&descriptor)).unwrap();
         descriptor
@@ -63,7 +67,7 @@ impl Layout {
     }
 
     /// `open` gives the tar stream, and is called twice. `compression` is `gzip` or `zstd`.
-    pub fn layer<R: Read>(&self, compression: &str, open: impl Fn() -> R) -> Stored {
+    pub fn layer<R: Read>(&self, compression: &str, open: impl Fn() -> R) -> StoredLayer {
         let descriptor = self.store(&format!("layer.v1.tar+{compression}"), |file| match compression {
             "zstd" => zstd::stream::copy_encode(open(), file, 1).unwrap(),
             _ => {
@@ -71,21 +75,22 @@ impl Layout {
                 io::copy(&mut open(), &mut gzip).and_then(|_| gzip.finish()).map(drop).unwrap();
             }
         });
-        Stored(descriptor, digest(open()))
+        StoredLayer(descriptor, digest(open()))
     }
 
-    pub fn layers(&self, compression: &str, layers: &[Layer]) -> Vec<Stored> {
+    pub fn layers(&self, compression: &str, layers: &[Layer]) -> Vec<StoredLayer> {
         layers.iter().map(|layer| self.layer(compression, || layer.bytes())).collect()
     }
 
-    /// Gives the manifest's descriptor. `settings` are such as `Env` and `User`.
-    pub fn image(&self, architecture: &str, layers: &[Stored], settings: Value) -> Value {
+    /// Returns the manifest's descriptor. `settings` holds fields such as `Env` and `User`.
+    pub fn image(&self, architecture: &str, layers: &[StoredLayer], settings: Value) -> Value {
         let (descriptors, diff_ids): (Vec<_>, Vec<_>) =
             layers.iter().map(|layer| (&layer.0, &layer.1)).unzip();
         let rootfs = json!({"type": "layers", "diff_ids": diff_ids});
         let config =
             json!({"os": "linux", "architecture": architecture, "config": settings, "rootfs": rootfs});
-        let (config, kind) = (self.document("config.v1+json", config), format!("{MEDIA}.manifest.v1+json"));
+        let config = self.document("config.v1+json", config);
+        let kind = format!("{MEDIA}.manifest.v1+json");
         let manifest =
             json!({"schemaVersion": 2, "mediaType": kind, "config": config, "layers": descriptors});
         let mut descriptor = self.document("manifest.v1+json", manifest);
@@ -98,7 +103,7 @@ impl Layout {
         self.document("index.v1+json", json!({"schemaVersion": 2, "mediaType": kind, "manifests": images}))
     }
 
-    /// Gives the reference.
+    /// Tags an image, and returns its reference.
     pub fn tag(&mut self, tag: &str, mut descriptor: Value) -> String {
         descriptor["annotations"] = json!({"org.opencontainers.image.ref.name": tag});
         self.tagged.push(descriptor);
@@ -112,12 +117,6 @@ impl Layout {
     pub fn add(&mut self, tag: &str, layers: &[Layer], settings: Value) -> String {
         self.tag(tag, self.image("amd64", &self.layers("gzip", layers), settings))
     }
-}
-
-/// `airlock-rootfs OUT`, with the kernel of a fresh home, so that it fetches none.
-pub fn standalone(home: &Home, out: &Path) -> Cmd {
-    let kernel = home.path().join("images").join(&home.entries("images")[0]);
-    Cmd::new(binary().with_file_name("airlock-rootfs")).arg("--kernel").arg(kernel).arg(out)
 }
 
 pub fn skopeo_copy(flags: &str, from: &str, to: &str) -> Cmd {

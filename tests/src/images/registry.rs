@@ -12,16 +12,18 @@ const LOGIN_IN_BASE64: &str = "dXNlcjpzZXNhbWU=";
 pub struct Registry {
     pub address: String,
     _server: Running,
-    /// Has a Docker `config.json` with the login, and for TLS `cert.pem`.
+    /// This folder has a Docker `config.json` with the login, and `cert.pem` if TLS is on.
     pub folder: Folder,
 }
 
 impl Registry {
-    /// Debian's docker-registry. With `guarded`, it wants TLS and the login.
-    pub fn real(guarded: bool) -> Self {
+    /// Starts Debian's docker-registry. With `secure`, it requires TLS and the login.
+    pub fn real(secure: bool) -> Self {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-        let (folder, mut tls, mut auth) = (Folder::with(""), "", "");
-        if guarded {
+        let folder = Folder::with("");
+        let mut tls = "";
+        let mut auth = "";
+        if secure {
             fs::write(folder.join("htpasswd"), HTPASSWD).unwrap();
             folder.sh(
                 "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem \
@@ -40,10 +42,10 @@ impl Registry {
         Self::at(address, server, folder)
     }
 
-    /// Serves the layout under any name, to those with a token for the login. See `unsteady.py`.
-    pub fn unsteady(layout: &Layout) -> Self {
+    /// Serves the layout under any name, to those with a token for the login. See `flaky.py`.
+    pub fn flaky(layout: &Layout) -> Self {
         let folder = Folder::with("");
-        let serve = Cmd::new("python3").arg("-c").arg(include_str!("unsteady.py")).arg(&layout.path);
+        let serve = Cmd::new("python3").arg("-c").arg(include_str!("flaky.py")).arg(&layout.path);
         let mut server = folder.inside(serve.arg(LOGIN_IN_BASE64)).start();
         Self::at(server.line(), server, folder)
     }
@@ -54,7 +56,7 @@ impl Registry {
         Self { address, _server: server, folder }
     }
 
-    /// Gives the pushed image's reference.
+    /// Pushes an image, and returns its reference.
     pub fn push(&self, flags: &str, from: &str, name: &str) -> String {
         let flags = format!("--dest-tls-verify=false --dest-creds {LOGIN} {flags}");
         let reference = format!("{}/{name}", self.address);

@@ -17,7 +17,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// Under a new authority.
+    /// Generates a certificate under a new authority.
     pub fn generate() -> Self {
         let mut root = CertificateParams::default();
         root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

@@ -29,7 +29,7 @@ pub use probe::Probe;
 pub use proxy::Proxy;
 pub use resolver::Resolver;
 use tokio::runtime::Runtime;
-pub use web::{Seen, Web};
+pub use web::{SeenRequest, Web};
 
 use crate::{Cmd, Home, Sandbox};
 
@@ -56,8 +56,9 @@ impl Network {
     pub fn around(home: Home) -> Self {
         let servers = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
         let servers = servers.unwrap();
-        let (web, resolver, proxy) =
-            servers.block_on(async { (Web::start().await, Resolver::start().await, Proxy::start().await) });
+        let web = servers.block_on(Web::start());
+        let resolver = servers.block_on(Resolver::start());
+        let proxy = servers.block_on(Proxy::start());
         fs::write(home.path().join("test-ca.pem"), &web.authority).unwrap();
         let network = Self { home, web, resolver, proxy, raw: Port::on("127.0.0.1:0"), _servers: servers };
         network.configure("private = ['127.0.0.1']");
@@ -66,7 +67,8 @@ impl Network {
 
     /// Replaces the `[egress]` settings, apart from the resolver and the trusted root.
     pub fn configure(&self, settings: &str) {
-        let (resolver, settings) = (self.resolver.address, self.fill(settings));
+        let resolver = self.resolver.address;
+        let settings = self.fill(settings);
         self.home
             .configure(&format!("[egress]\nca_files = ['test-ca.pem']\ndns = ['{resolver}']\n{settings}\n"));
     }

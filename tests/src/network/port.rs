@@ -40,7 +40,7 @@ impl Port {
     }
 
     #[track_caller]
-    pub fn assert_unreached(&self) {
+    pub fn assert_no_connection(&self) {
         let reached = self.0.accept().map(|(stream, _)| stream.local_addr());
         assert!(reached.is_err(), "a connection got out, to {reached:?}");
     }

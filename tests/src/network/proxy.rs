@@ -20,7 +20,8 @@ pub struct Proxy {
 impl Proxy {
     pub(super) async fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, targets) = (listener.local_addr().unwrap(), Targets::default());
+        let address = listener.local_addr().unwrap();
+        let targets = Targets::default();
         let shared = targets.clone();
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
@@ -30,7 +31,7 @@ impl Proxy {
         Self { address, targets }
     }
 
-    /// What it was asked to connect to since the last call.
+    /// Returns the targets that clients have asked for since the last call.
     pub fn take_targets(&self) -> Vec<String> {
         std::mem::take(&mut self.targets.lock().unwrap())
     }

@@ -22,7 +22,8 @@ struct Zone {
 impl Resolver {
     pub(super) async fn start() -> Self {
         let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
-        let (address, zone) = (socket.local_addr().unwrap(), Arc::<Mutex<Zone>>::default());
+        let address = socket.local_addr().unwrap();
+        let zone = Arc::<Mutex<Zone>>::default();
         let shared = zone.clone();
         tokio::spawn(async move {
             let mut buffer = [0; 4096];
@@ -38,7 +39,7 @@ impl Resolver {
         self.zone.lock().unwrap().addresses.insert(name.into(), address.parse().unwrap());
     }
 
-    /// Sorted, and each once.
+    /// Returns the names that were queried, sorted and without repeats.
     pub fn asked(&self) -> Vec<String> {
         let mut names = self.zone.lock().unwrap().asked.clone();
         names.sort();

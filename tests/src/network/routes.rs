@@ -26,15 +26,16 @@ type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 const WEBSOCKET_ACCEPT: &str = "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=";
 
 pub async fn reply(site: &Site, mut request: Request<Incoming>) -> Response<Body> {
-    let (uri, reply) = (request.uri().clone(), Response::builder());
+    let uri = request.uri().clone();
+    let reply = Response::builder();
     let (route, rest) = uri.path()[1..].split_once('/').unwrap_or((&uri.path()[1..], ""));
     let credential = request.headers().get("authorization").map_or("", |value| value.to_str().unwrap());
     let credential = credential.to_owned();
     let reply = match route {
-        "echo" => reply.body(whole(request.into_body().collect().await.unwrap().to_bytes())),
+        "echo" => reply.body(full_body(request.into_body().collect().await.unwrap().to_bytes())),
         "never" => std::future::pending().await,
-        "status" => reply.status(rest).body(whole("")),
-        "redirect" => reply.status(302).header("location", uri.query().unwrap()).body(whole("")),
+        "status" => reply.status(rest).body(full_body("")),
+        "redirect" => reply.status(302).header("location", uri.query().unwrap()).body(full_body("")),
         "leak" => return leak(rest, &credential),
         "git" => return git(site, rest, request).await,
         "feed" => {
@@ -43,23 +44,23 @@ pub async fn reply(site: &Site, mut request: Request<Incoming>) -> Response<Body
         }
         "files" if rest.ends_with('/') => {
             let index = std::fs::read(site.folder.join(rest).join("index.html")).unwrap_or_default();
-            reply.header("content-type", "text/html").body(whole(index))
+            reply.header("content-type", "text/html").body(full_body(index))
         }
         "files" => match std::fs::read(site.folder.join(rest)) {
-            Ok(data) => reply.body(whole(data)),
-            Err(_) => reply.status(404).body(whole("")),
+            Ok(data) => reply.body(full_body(data)),
+            Err(_) => reply.status(404).body(full_body("")),
         },
         "socket" => {
             tokio::spawn(websocket(hyper::upgrade::on(&mut request), credential));
             let reply = reply.status(101).header("connection", "upgrade").header("upgrade", "websocket");
-            reply.header("sec-websocket-accept", WEBSOCKET_ACCEPT).body(whole(""))
+            reply.header("sec-websocket-accept", WEBSOCKET_ACCEPT).body(full_body(""))
         }
-        _ => reply.body(whole("hello\n")),
+        _ => reply.body(full_body("hello\n")),
     };
     reply.unwrap()
 }
 
-fn whole(data: impl Into<Bytes>) -> Body {
+fn full_body(data: impl Into<Bytes>) -> Body {
     Full::new(data.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
@@ -67,8 +68,8 @@ fn streamed(frames: impl Stream<Item = Frame<Bytes>> + Send + 'static) -> Body {
     StreamBody::new(frames.map(Ok)).boxed_unsync()
 }
 
-/// Each byte in a write of its own.
-fn dribbled(data: Vec<u8>) -> Body {
+/// Sends each byte in a write of its own.
+fn byte_by_byte(data: Vec<u8>) -> Body {
     let bytes = tokio_stream::iter(data).then(|byte| async move {
         tokio::time::sleep(Duration::from_millis(2)).await;
         byte
@@ -76,7 +77,7 @@ fn dribbled(data: Vec<u8>) -> Body {
     streamed(bytes.map(|byte| Frame::data(vec![byte].into())))
 }
 
-fn packed(mut encoder: impl Read) -> Vec<u8> {
+fn compressed(mut encoder: impl Read) -> Vec<u8> {
     let mut data = Vec::new();
     encoder.read_to_end(&mut data).unwrap();
     data
@@ -85,28 +86,30 @@ fn packed(mut encoder: impl Read) -> Vec<u8> {
 /// Gives the request's credential back between angle brackets, in one of the ways that servers do.
 fn leak(form: &str, credential: &str) -> Response<Body> {
     let value = credential.split_once(' ').map_or("", |(_scheme, value)| value);
-    let (line, reply) = (|text: &str| format!("<{text}>\n").into_bytes(), Response::builder());
-    let (plain, level) = (line(value), Compression::default());
+    let line = |text: &str| format!("<{text}>\n").into_bytes();
+    let reply = Response::builder();
+    let plain = line(value);
+    let level = Compression::default();
     let reply = match form {
-        "plain" => reply.body(whole(plain)),
-        "split" => reply.body(dribbled(plain)),
-        "gzip" => {
-            reply.header("content-encoding", form).body(dribbled(packed(GzEncoder::new(&plain[..], level))))
-        }
-        "deflate" => {
-            reply.header("content-encoding", form).body(whole(packed(ZlibEncoder::new(&plain[..], level))))
-        }
-        "unknown" => reply.header("content-encoding", "rot0").body(whole(plain)),
-        "base64" => reply.body(whole(line(&BASE64_STANDARD.encode(value)))),
+        "plain" => reply.body(full_body(plain)),
+        "split" => reply.body(byte_by_byte(plain)),
+        "gzip" => reply
+            .header("content-encoding", form)
+            .body(byte_by_byte(compressed(GzEncoder::new(&plain[..], level)))),
+        "deflate" => reply
+            .header("content-encoding", form)
+            .body(full_body(compressed(ZlibEncoder::new(&plain[..], level)))),
+        "unknown" => reply.header("content-encoding", "rot0").body(full_body(plain)),
+        "base64" => reply.body(full_body(line(&BASE64_STANDARD.encode(value)))),
         "decoded" => {
-            reply.body(whole(line(str::from_utf8(&BASE64_STANDARD.decode(value).unwrap()).unwrap())))
+            reply.body(full_body(line(str::from_utf8(&BASE64_STANDARD.decode(value).unwrap()).unwrap())))
         }
-        "json" => reply.body(whole(line(serde_json::to_string(value).unwrap().trim_matches('"')))),
+        "json" => reply.body(full_body(line(serde_json::to_string(value).unwrap().trim_matches('"')))),
         "percent" => {
             let escape = |c: char| if c.is_alphanumeric() { c.into() } else { format!("%{:02X}", c as u8) };
-            reply.body(whole(line(&value.chars().map(escape).collect::<String>())))
+            reply.body(full_body(line(&value.chars().map(escape).collect::<String>())))
         }
-        "header" => reply.header("x-leak", format!("<{value}>")).body(whole("")),
+        "header" => reply.header("x-leak", format!("<{value}>")).body(full_body("")),
         "trailer" => {
             let trailers =
                 HeaderMap::from_iter([("x-leak".parse().unwrap(), format!("<{value}>").parse().unwrap())]);
@@ -128,12 +131,13 @@ async fn git(site: &Site, path: &str, request: Request<Incoming>) -> Response<Bo
         ("result", upload.input(request.into_body().collect().await.unwrap().to_bytes()).run().stdout)
     };
     let kind = format!("application/x-git-upload-pack-{kind}");
-    Response::builder().header("content-type", kind).body(whole(data)).unwrap()
+    Response::builder().header("content-type", kind).body(full_body(data)).unwrap()
 }
 
 /// Sends `greeting`, then gives back each short text frame.
 async fn websocket(upgrade: OnUpgrade, greeting: String) -> io::Result<()> {
-    let (mut stream, mut text) = (TokioIo::new(upgrade.await.unwrap()), greeting.into_bytes());
+    let mut stream = TokioIo::new(upgrade.await.unwrap());
+    let mut text = greeting.into_bytes();
     loop {
         stream.write_all(&[&[0x81, text.len() as u8], &text[..]].concat()).await?;
         stream.flush().await?;

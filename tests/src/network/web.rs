@@ -20,7 +20,7 @@ use super::routes;
 use crate::Folder;
 
 pub struct Web {
-    /// What is served under `/files` and `/git`.
+    /// The servers serve this folder under `/files` and `/git`.
     pub folder: Folder,
     /// The servers' own certificate, in PEM.
     pub certificate: String,
@@ -32,19 +32,19 @@ pub struct Web {
 pub(super) struct Site {
     pub folder: PathBuf,
     pub feed: Mutex<Option<UnboundedReceiver<Bytes>>>,
-    seen: Mutex<Vec<Seen>>,
+    seen: Mutex<Vec<SeenRequest>>,
 }
 
 /// A request, as it arrived.
 #[derive(Debug)]
-pub struct Seen {
+pub struct SeenRequest {
     pub path: String,
     pub http2: bool,
     headers: HeaderMap,
 }
 
-impl Seen {
-    /// All its values, joined by commas.
+impl SeenRequest {
+    /// Returns all values of the header, joined by commas.
     pub fn header(&self, name: &str) -> String {
         let values: Vec<_> = self.headers.get_all(name).iter().map(|value| value.to_str().unwrap()).collect();
         values.join(",")
@@ -53,7 +53,8 @@ impl Seen {
 
 impl Web {
     pub(super) async fn start() -> Self {
-        let (folder, identity) = (Folder::with(""), Identity::generate());
+        let folder = Folder::with("");
+        let identity = Identity::generate();
         let site = Arc::new(Site { folder: folder.join(""), feed: Mutex::default(), seen: Mutex::default() });
         let ports = [
             ("TLS", listen(&site, Some(identity.acceptor(&["h2", "http/1.1"]))).await),
@@ -65,7 +66,7 @@ impl Web {
     }
 
     /// The requests since the last call.
-    pub fn take_seen(&self) -> Vec<Seen> {
+    pub fn take_seen(&self) -> Vec<SeenRequest> {
         std::mem::take(&mut self.site.seen.lock().unwrap())
     }
 
@@ -83,11 +84,13 @@ impl Web {
 }
 
 async fn listen(site: &Arc<Site>, tls: Option<TlsAcceptor>) -> u16 {
-    let (listener, site) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), site.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let site = site.clone();
     let port = listener.local_addr().unwrap().port();
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
-            let (site, tls) = (site.clone(), tls.clone());
+            let site = site.clone();
+            let tls = tls.clone();
             stream.set_nodelay(true).unwrap();
             tokio::spawn(async move {
                 let Some(tls) = tls else { return serve(site, stream, false).await };
@@ -103,8 +106,13 @@ async fn listen(site: &Arc<Site>, tls: Option<TlsAcceptor>) -> u16 {
 
 async fn serve(site: Arc<Site>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, http2: bool) {
     let service = service_fn(move |request: Request<Incoming>| {
-        let (path, headers) = (request.uri().path().into(), request.headers().clone());
-        site.seen.lock().unwrap().push(Seen { path, http2: request.version() == Version::HTTP_2, headers });
+        let path = request.uri().path().into();
+        let headers = request.headers().clone();
+        site.seen.lock().unwrap().push(SeenRequest {
+            path,
+            http2: request.version() == Version::HTTP_2,
+            headers,
+        });
         let site = site.clone();
         async move { Ok::<_, Infallible>(routes::reply(&site, request).await) }
     });

@@ -33,7 +33,8 @@ pub struct Vm {
 /// A sandbox's own arguments, with paths in place of the descriptors that it was handed.
 fn with_paths(vmm: u32) -> Vec<String> {
     let line = fs::read_to_string(format!("/proc/{vmm}/cmdline")).unwrap();
-    let (mut given, mut arguments) = (line.split_terminator('\0').skip(1), Vec::new());
+    let mut given = line.split_terminator('\0').skip(1);
+    let mut arguments = Vec::new();
     while let Some(word) = given.next() {
         let paths = [
             ("fdset/0", "null"),
@@ -68,7 +69,8 @@ pub async fn connect(folder: &Folder, name: &str) -> UnixStream {
 impl Bare {
     /// The home must have one template, at one size.
     pub fn like_a_sandbox_of(home: &Home) -> Self {
-        let (sandbox, files) = (Sandbox::create_in(home, ""), Folder::with(""));
+        let sandbox = Sandbox::create_in(home, "");
+        let files = Folder::with("");
         let only = |folder: &str| home.path().join(folder).join(&home.entries(folder)[0]);
         // QEMU opens the memory for writing, though it never writes.
         files
@@ -142,14 +144,15 @@ async fn load(folder: &Folder) {
 pub async fn run(agent: &Channel, argv: &[&str]) {
     let command =
         Command { argv: argv.iter().map(|word| word.as_bytes().into()).collect(), ..Command::default() };
-    let (work, job) =
-        (Some(Work { kind: Some(work::Kind::Command(command)) }), Path::new("/proc/sys/kernel/random/uuid"));
+    let work = Some(Work { kind: Some(work::Kind::Command(command)) });
+    let job = Path::new("/proc/sys/kernel/random/uuid");
     let open =
         Open { job: fs::read_to_string(job).unwrap(), attachment: "bench".into(), work, ..Open::default() };
     let requests =
         tokio_stream::once(ToJob::from(to_job::Message::Open(open))).chain(tokio_stream::pending());
     let mut agent = GuestClient::with_origin(agent.clone(), Channel::origin());
-    let (mut events, mut said) = (agent.attach(requests).await.unwrap().into_inner(), Vec::new());
+    let mut events = agent.attach(requests).await.unwrap().into_inner();
+    let mut said = Vec::new();
     loop {
         match events.message().await.unwrap().unwrap().message.unwrap() {
             from_job::Message::Output(output) => said.extend(output.data),

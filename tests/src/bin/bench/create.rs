@@ -36,7 +36,7 @@ pub fn from_the_pool() {
     let driver = Driver::new(&home);
     let running = driver.create();
     driver.execs(&running, 0);
-    // In turns, so that a drift in the host's speed falls on both, and each follows a rest.
+    // The two are interleaved, so that a drift in the host's speed affects both, and each follows a rest.
     let round = |_| {
         home.await_spares(1);
         let exec = driver.exec(&running);
@@ -66,7 +66,8 @@ pub fn from_the_pool() {
 
 /// As many clients as CPUs create, exec and remove without a rest.
 fn sustain(home: &Home, how: &str) {
-    let (before, start) = (home.hits_and_misses(), Instant::now());
+    let before = home.hits_and_misses();
+    let start = Instant::now();
     std::thread::scope(|scope| {
         for _ in 0..cpus() {
             scope.spawn(|| {
@@ -77,7 +78,8 @@ fn sustain(home: &Home, how: &str) {
             });
         }
     });
-    let (seconds, after) = (start.elapsed().as_secs_f64(), home.hits_and_misses());
+    let seconds = start.elapsed().as_secs_f64();
+    let after = home.hits_and_misses();
     let [hits, misses] = [0, 1].map(|at| (after[at] - before[at]) as f64);
     figure(
         &format!("creates, each with an exec and a removal, {how}"),
@@ -89,7 +91,8 @@ fn sustain(home: &Home, how: &str) {
 
 pub fn beside_the_bare_vmm() {
     let home = Home::fresh();
-    let (driver, bare) = (Driver::new(&home), Bare::like_a_sandbox_of(&home));
+    let driver = Driver::new(&home);
+    let bare = Bare::like_a_sandbox_of(&home);
     let rounds: Vec<_> =
         (0..rounds()).map(|_| [driver.create_and_exec()[1], bare.restore_and_exec().0]).collect();
     let ours = times("create and first exec, with no pool", rounds.iter().map(|round| round[0]));

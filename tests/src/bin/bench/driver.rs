@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use airlock::{Client, Command, Exit, Sandbox, SandboxOptions};
+use airlock_client::{Client, Command, Exit, Sandbox, SandboxOptions};
 use airlock_tests::Home;
 use tokio::runtime::Runtime;
 

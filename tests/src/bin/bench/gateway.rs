@@ -35,13 +35,14 @@ pub fn bench() {
     }
     let net = Network::start();
     net.secret("KEY", "--host api.test:$OLD", TOKEN);
-    let (sandbox, url) =
-        (net.sandbox("--secret KEY"), |host: &str| net.fill(&format!("https://{host}:$OLD/?[1-{REQUESTS}]")));
+    let sandbox = net.sandbox("--secret KEY");
+    let url = |host: &str| net.fill(&format!("https://{host}:$OLD/?[1-{REQUESTS}]"));
     let ours = rate(&net, "requests through the gateway", net.home.supervisor_pid(), || {
         sandbox.sh(&format!("{CURL} '{}'", url("api.test")))
     });
 
-    let (folder, port) = (Folder::with(""), Port::on("127.0.0.1:0").number());
+    let folder = Folder::with("");
+    let port = Port::on("127.0.0.1:0").number();
     let proxy = Cmd::new("mitmdump")
         .words(&format!("-qk --listen-host 127.0.0.1 -p {port} --set confdir=. --modify-headers"));
     let proxy = folder.inside(proxy.arg(format!("|~q|authorization|Bearer {TOKEN}"))).start();

@@ -26,11 +26,13 @@ pub fn large() {
 
 /// Pushes an image whose files are pieces of a real program, so that they compress as real files do.
 fn push(registry: &Registry, bytes: usize) -> String {
-    let (work, program) = (Folder::with(""), fs::read(binary()).unwrap());
+    let work = Folder::with("");
+    let program = fs::read(binary()).unwrap();
     let mut layout = Layout::new(work.join("layout"));
     let large = (bytes - SMALL_FILES * SMALL_SIZE) / LARGE_FILES;
     let layer = |(layer, (count, size)): (usize, (usize, usize))| {
-        let (path, contents) = (work.join("tar"), program.repeat(size / program.len() + 2));
+        let path = work.join("tar");
+        let contents = program.repeat(size / program.len() + 2);
         let mut tar = tar::Builder::new(BufWriter::new(File::create(&path).unwrap()));
         for file in 0..count {
             let mut header = tar::Header::new_gnu();
@@ -74,7 +76,8 @@ fn compare(bytes: usize) {
     if airlock_tests::on_path("docker-registry").is_none() {
         return report::skipped("images", "they need docker-registry, skopeo and umoci");
     }
-    let (home, registry) = (Home::fresh(), Registry::real(false));
+    let home = Home::fresh();
+    let registry = Registry::real(false);
     let image = push(&registry, bytes);
     let ours = |work: &Folder| vec![standalone(&home, &work.join("out")).arg("--image").arg(&image)];
     let theirs = |_: &Folder| {

@@ -25,7 +25,8 @@ pub fn bench() {
     let Some(busybox) = on_path("busybox").filter(|_| on_firecracker() && runtime.exists()) else {
         return skipped("microsandbox", "it runs under `scripts/bench firecracker`");
     };
-    let (home, folder) = (Home::fresh(), Folder::with(ROOT));
+    let home = Home::fresh();
+    let folder = Folder::with(ROOT);
     std::fs::copy(busybox, folder.join("root/bin/echo")).unwrap();
     let state = tempfile::tempdir().unwrap();
     let theirs = || {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use airlock_protocol::channel::Channel;
 use airlock_protocol::handshake;
-use airlock_rootfs_builder::{KERNEL_FILE, MODULES_FILE, write_initramfs};
+use airlock_tests::images::{KERNEL_FILE, ROOT_FILE, base_image, initramfs};
 use airlock_tests::network::{Network, Port};
 use airlock_tests::{Cmd, Folder, Home, eventually, noise, on_firecracker, on_path, work_folder};
 use serde_json::{Value, json};
@@ -40,9 +40,11 @@ struct Peers {
 
 impl Peers {
     fn boot(home: &Home) -> Self {
-        let (bare, base) =
-            (Bare::like_a_sandbox_of(home), home.path().join("images").join(&home.entries("images")[0]));
-        let (folder, packages) = (bare.folder(), work_folder().join("peers.tar"));
+        let bare = Bare::like_a_sandbox_of(home);
+        let base = base_image(home);
+        let initramfs = initramfs(home);
+        let folder = bare.folder();
+        let packages = work_folder().join("peers.tar");
         if !packages.exists() {
             let extract = "--quiet --variant=extract --include=openssh-server,qemu-guest-agent,iproute2 trixie peers.tar";
             folder.inside(Cmd::new("mmdebstrap").words(extract)).ok();
@@ -54,16 +56,16 @@ impl Peers {
             .unwrap();
         let built = context.inside(home.airlock("template build peers . --json")).json();
         folder.sh("rm image memory; truncate -s 512M memory");
-        let image = home.path().join("images").join(built["image"].as_str().unwrap()).join("root.erofs");
+        let image = home.path().join("images").join(built["image"].as_str().unwrap()).join(ROOT_FILE);
         for (file, name) in
             [(image, "image"), (base.join(KERNEL_FILE), "kernel"), (context.join("key"), "key")]
         {
             fs::hard_link(file, folder.join(name)).unwrap();
         }
-        write_initramfs(&base.join(MODULES_FILE), &folder.join("initramfs")).unwrap();
+        fs::write(folder.join("initramfs"), initramfs).unwrap();
 
-        let (kernel_arguments, ssh_port) =
-            (home.airlock("run -- cat /proc/cmdline").ok(), Port::on("127.0.0.1:0").number());
+        let kernel_arguments = home.airlock("run -- cat /proc/cmdline").ok();
+        let ssh_port = Port::on("127.0.0.1:0").number();
         let qemu = bare.qemu().words(&format!(
             "-kernel kernel -initrd initramfs -device virtio-net-device,netdev=out
              -netdev user,id=out,hostfwd=tcp:127.0.0.1:{ssh_port}-:22
@@ -155,9 +157,11 @@ fn work<'a, T>(measure: &'static str, mut run: impl FnMut() -> T + 'a) -> Work<'
     (measure, Box::new(move || drop(run())))
 }
 
-/// In turns, so that a drift in the host's speed falls on all. The first twentieth only warms up.
+/// The measures are interleaved, so that a drift in the host's speed affects all. The first twentieth of the
+/// rounds only warms up.
 fn in_turns(mut works: Vec<Work>, rounds: usize, report: impl Fn(&str, Vec<Duration>) -> f64) -> Vec<f64> {
-    let (mut taken, uncounted) = (vec![Vec::new(); works.len()], rounds.div_ceil(20));
+    let mut taken = vec![Vec::new(); works.len()];
+    let uncounted = rounds.div_ceil(20);
     for _ in 0..uncounted + rounds {
         works.iter_mut().zip(&mut taken).for_each(|((_, run), taken)| taken.push(timed(run).0));
     }
@@ -176,7 +180,8 @@ pub fn bench() {
         eventually("the shared connection", || peers.vm.folder.join("master").exists());
         master
     });
-    let (driver, guest) = (Driver::new(&net.home), net.sandbox("--allow api.test:$PLAIN"));
+    let driver = Driver::new(&net.home);
+    let guest = net.sandbox("--allow api.test:$PLAIN");
     let sandbox = driver.runtime.block_on(driver.client.sandbox(&guest.id)).unwrap();
 
     let mut execs = vec![

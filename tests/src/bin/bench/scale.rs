@@ -25,7 +25,7 @@ pub fn forks() {
     let Driver { client, runtime } = &driver;
     let source = driver.create();
     let to_last_exec = |making: Vec<_>| {
-        let tasks: tokio::task::JoinSet<airlock::Sandbox> = making.into_iter().collect();
+        let tasks: tokio::task::JoinSet<airlock_client::Sandbox> = making.into_iter().collect();
         tasks.join_all()
     };
     let round = |_| {
@@ -56,7 +56,10 @@ pub fn forks() {
 }
 
 /// In a new sandbox, unless one is given.
-async fn first_exec(client: airlock::Client, given: Option<airlock::Sandbox>) -> airlock::Sandbox {
+async fn first_exec(
+    client: airlock_client::Client,
+    given: Option<airlock_client::Sandbox>,
+) -> airlock_client::Sandbox {
     let sandbox = match given {
         Some(sandbox) => sandbox,
         None => client.create(Default::default()).await.unwrap(),
@@ -83,7 +86,9 @@ fn settle() {
 
 pub fn idle() {
     let home = roomy_home();
-    let (driver, supervisor, mut idle) = (Driver::new(&home), home.supervisor_pid(), Vec::new());
+    let driver = Driver::new(&home);
+    let supervisor = home.supervisor_pid();
+    let mut idle = Vec::new();
     let [few, many] = [FEW, MANY].map(|count| {
         while idle.len() < count {
             idle.push(driver.create());
@@ -101,7 +106,8 @@ pub fn idle() {
     let ours =
         figure("PSS that each further idle sandbox adds, with the supervisor's", "MiB", vmm + supervisor);
 
-    let (bare, mut vms) = (Bare::like_a_sandbox_of(&home), Vec::new());
+    let bare = Bare::like_a_sandbox_of(&home);
+    let mut vms = Vec::new();
     let [fewer, more] = [FEW, 2 * FEW].map(|count| {
         vms.resize_with(count, || bare.restore_and_exec().1);
         settle();

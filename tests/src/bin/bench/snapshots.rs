@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use airlock_tests::{Checkpoint, Home, Sandbox, is_root, mount::Mount};
+use airlock_tests::mount::Mount;
+use airlock_tests::{Checkpoint, Home, Sandbox, is_root};
 
 use crate::report::{at_most, skipped, timed, times};
 
@@ -52,7 +53,7 @@ pub fn depth() {
         lineage.push((stop, checkpoint));
     }
     drop(source);
-    // In turns, so that a drift in the host's speed falls on both.
+    // The two are interleaved, so that a drift in the host's speed affects both.
     let rounds = [(); 11].map(|()| [&lineage[0], &lineage[19]].map(|(stop, at)| (*stop, first_exec(at))));
     let shallow = row("depth 1", &rounds.map(|round| round[0]));
     let deep = row("depth 20", &rounds.map(|round| round[1]));

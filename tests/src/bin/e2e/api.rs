@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use airlock::{Command, ErrorKind, Event, Exit, Process, SandboxOptions};
+use airlock_client::{Command, ErrorKind, Event, Exit, Process, SandboxOptions};
 use airlock_protocol::channel::Channel;
 use airlock_tests::{Home, backend, block_on};
 use tokio::net::UnixStream;

@@ -1,7 +1,8 @@
 //! Many clients at work, while VMs and the supervisor are killed at random.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use airlock_tests::{Cmd, Home, eventually, noise, tar_of};
@@ -78,7 +79,8 @@ impl Client<'_> {
     }
 
     fn operate(&mut self, roll: usize, number: usize) {
-        let (home, Held { id, files }) = (self.home, self.sandbox.clone());
+        let home = self.home;
+        let Held { id, files } = self.sandbox.clone();
         let on_sandbox = |words: &str| home.airlock(words).arg(&id);
         match (roll, self.checkpoint.clone()) {
             (0..40, _) => {
@@ -137,7 +139,7 @@ fn holdings(home: &Home) -> [u64; 4] {
     }
     // This also empties the pool.
     home.airlock("gc").ok();
-    home.assert_tidy("with everything removed");
+    home.assert_no_orphans("with everything removed");
     let disk =
         Cmd::new("du").words("-sk --exclude supervisor.log* --exclude airlock.db*").arg(home.path()).ok();
     let disk_kib = disk.split('\t').next().unwrap().parse().unwrap();
@@ -153,8 +155,11 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
     let home = Home::pooled();
     home.configure("limits.memory = '1T'\n[pool]");
     home.airlock("run -- true").ok();
-    let (before, start) = (holdings(&home), Instant::now());
-    let (begun, failures, mut kills) = (AtomicUsize::new(0), AtomicUsize::new(0), [0; 2]);
+    let before = holdings(&home);
+    let start = Instant::now();
+    let begun = AtomicUsize::new(0);
+    let failures = AtomicUsize::new(0);
+    let mut kills = [0; 2];
     std::thread::scope(|scope| {
         let work = |seed| {
             let nothing = Held { id: String::new(), files: BTreeSet::new() };

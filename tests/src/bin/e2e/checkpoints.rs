@@ -40,7 +40,8 @@ fn rollback_brings_back_memory_and_files() {
 
 /// Each transfer is larger than the buffers on its way and is held up by its client, so it is under way.
 fn transfers_end_whole_across_a_checkpoint() {
-    let (sandbox, data) = (Sandbox::create(""), noise(1, 8 << 20));
+    let sandbox = Sandbox::create("");
+    let data = noise(1, 8 << 20);
     let mut archive = tar::Builder::new(Vec::new());
     let mut header = tar::Header::new_gnu();
     header.set_size(data.len() as u64);
@@ -69,7 +70,8 @@ fn transfers_end_whole_across_a_checkpoint() {
 }
 
 fn a_snapshot_has_a_lineage_and_outlives_it() {
-    let (home, source) = (Home::shared(), Sandbox::create(""));
+    let home = Home::shared();
+    let source = Sandbox::create("");
     let counter = Counter::start(&source);
     source.sh("echo first >/first");
     let first = source.checkpoint("--name eldest");
@@ -132,7 +134,8 @@ fn diff_lists_changes_since_the_template_or_a_checkpoint() {
 }
 
 fn a_workload_that_will_not_freeze_gets_a_crash_consistent_snapshot() {
-    let (sandbox, folder) = (Sandbox::create(""), tempfile::tempdir().unwrap());
+    let sandbox = Sandbox::create("");
+    let folder = tempfile::tempdir().unwrap();
     let image = folder.path().join("image");
     Cmd::new("mkfs.ext4").arg("-q").arg(&image).arg("1M").ok();
     sandbox.home.airlock("cp").arg(&image).arg(format!("{}:/dev/shm/image", sandbox.id)).ok();

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
+use airlock_tests::images::{agent_in, initramfs};
 use airlock_tests::{Cmd, Home, Sandbox, is_root, on_firecracker, status_field};
 
 use crate::{Test, test};
@@ -75,7 +76,7 @@ fn an_unprivileged_process_cannot_reach_the_agent() {
 fn the_agent_refuses_to_run_outside_a_guest() {
     let folder = tempfile::tempdir_in(airlock_tests::work_folder()).unwrap();
     let agent = folder.path().join("init");
-    Cmd::new("dd").arg(format!("of={}", agent.display())).input(airlock_rootfs_builder::AGENT).ok();
+    Cmd::new("dd").arg(format!("of={}", agent.display())).input(agent_in(&initramfs(&Home::shared()))).ok();
     fs::set_permissions(&agent, fs::Permissions::from_mode(0o755)).unwrap();
     let refusal = "only as the init of an Airlock guest";
     Cmd::new(&agent).fails(1, refusal);

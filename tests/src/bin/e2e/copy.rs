@@ -80,7 +80,8 @@ fn destinations_follow_dockers_rules_both_ways() {
 }
 
 fn odd_names_round_trip() {
-    let (sandbox, host) = (Sandbox::create(""), Folder::with("mkdir tree single"));
+    let sandbox = Sandbox::create("");
+    let host = Folder::with("mkdir tree single");
     for name in ODD_NAMES.into_iter().chain([&[b'n'; 255][..]]) {
         fs::write(host.join("tree").join(OsStr::from_bytes(name)), name).unwrap();
     }
@@ -112,7 +113,8 @@ fn tar_streams_go_in_and_out_and_a_cut_one_changes_nothing() {
 }
 
 fn the_copying_user_owns_the_files_and_needs_permission() {
-    let (sandbox, host) = (Sandbox::create(""), Folder::with("mkdir tree; echo hi > tree/file"));
+    let sandbox = Sandbox::create("");
+    let host = Folder::with("mkdir tree; echo hi > tree/file");
     host.inside(sandbox.cp("-u user tree @.")).ok();
     assert_eq!(sandbox.sh("cd /home/user; stat -c %U:%G tree tree/file"), "user:user\nuser:user");
     host.inside(sandbox.cp("-u user tree @/etc")).fails(125, "Permission denied");
@@ -124,7 +126,8 @@ fn the_copying_user_owns_the_files_and_needs_permission() {
 }
 
 fn a_guests_links_never_lead_outside_the_destination() {
-    let (sandbox, host) = (Sandbox::create(""), Folder::with("mkdir to outside; echo safe > outside/file"));
+    let sandbox = Sandbox::create("");
+    let host = Folder::with("mkdir to outside; echo safe > outside/file");
     let describe = r"find outside -printf '%p %m %T@ %n\n'; cat outside/file; ls -A";
     let before = host.sh(describe);
     let outside = host.join("outside");
@@ -149,7 +152,8 @@ fn a_guests_links_never_lead_outside_the_destination() {
 }
 
 fn a_link_left_as_the_destination_is_not_followed() {
-    let (sandbox, host) = (Sandbox::create(""), Folder::with("mkdir outside; echo safe > outside/file"));
+    let sandbox = Sandbox::create("");
+    let host = Folder::with("mkdir outside; echo safe > outside/file");
     for (name, target) in [("a", "outside/file"), ("b", "outside")] {
         let cp = || host.inside(sandbox.cp(&format!("@/{name} {name}")));
         sandbox.sh(&format!("ln -s {target} /{name}"));
@@ -163,7 +167,8 @@ fn a_link_left_as_the_destination_is_not_followed() {
 }
 
 fn ten_thousand_files_go_as_one_stream() {
-    let (sandbox, host) = (Sandbox::create(""), Folder::with(""));
+    let sandbox = Sandbox::create("");
+    let host = Folder::with("");
     for number in 0..10_000 {
         let folder = host.join(format!("tree/{}", number / 100));
         fs::create_dir_all(&folder).unwrap();
@@ -175,7 +180,8 @@ fn ten_thousand_files_go_as_one_stream() {
 }
 
 fn progress_shows_only_on_a_terminal() {
-    let (sandbox, host) = (Sandbox::create(""), Folder::with("head -c 2M /dev/zero > file"));
+    let sandbox = Sandbox::create("");
+    let host = Folder::with("head -c 2M /dev/zero > file");
     let cp = |flags| sandbox.cp(flags).arg(host.join("file")).arg(format!("{}:/file", sandbox.id));
     assert_eq!(cp("").fails(0, "").stderr, "");
     let mut terminal = Terminal::start(cp(""), 24, 80);

@@ -39,7 +39,7 @@ impl Subject {
     #[track_caller]
     fn crash(&self, point: &str, words: &str) {
         self.sandbox.home.crash_at(point, &format!("{words} {}", self.sandbox.id));
-        self.sandbox.home.assert_tidy(point);
+        self.sandbox.home.assert_no_orphans(point);
     }
 
     /// Checks the subject, or a copy of it.
@@ -69,7 +69,7 @@ fn in_create_and_rm() {
     bystander.note("bystander");
     for point in CREATE {
         home.crash_at(point, "create");
-        home.assert_tidy(point);
+        home.assert_no_orphans(point);
         let made = bystander.other_sandboxes();
         assert_eq!(made.len(), usize::from(point == "create.recorded"), "after {point}");
         made.iter().for_each(|sandbox| assert_eq!(sandbox.sh("hostname"), sandbox.id));
@@ -77,7 +77,7 @@ fn in_create_and_rm() {
     for point in ["remove.begun", "remove.killed"] {
         let doomed = Sandbox::create_in(&home, "");
         home.crash_at(point, &format!("rm {}", doomed.id));
-        home.assert_tidy(point);
+        home.assert_no_orphans(point);
         doomed.airlock("inspect").fails(125, "no sandbox");
     }
     bystander.check(&bystander.sandbox, "them all");
@@ -115,7 +115,7 @@ fn in_checkpoint_and_rollback() {
     // Memory and disk go back together, or not at all.
     for (point, log) in SWITCH.into_iter().zip([subject.log.clone(), "start\n".into()]) {
         home.crash_at(point, &format!("rollback {} {}", subject.sandbox.id, acknowledged.id));
-        home.assert_tidy(point);
+        home.assert_no_orphans(point);
         subject.log = log;
         subject.check(&subject.sandbox, point);
     }

@@ -28,7 +28,8 @@ impl Server {
     }
 
     fn inside(&self, sandbox: &Value, port: u16, method: &str, path: &str) -> Cmd {
-        let (id, token) = (text(&sandbox["sandboxID"]), text(&sandbox["envdAccessToken"]));
+        let id = text(&sandbox["sandboxID"]);
+        let token = text(&sandbox["envdAccessToken"]);
         self.curl(method, path).words(&format!("-H Host:{port}-{id}.sbx.localhost -H X-Access-Token:{token}"))
     }
 

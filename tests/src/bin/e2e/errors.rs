@@ -1,10 +1,11 @@
-//! Bad input and a bad host get errors that name the cause and the mend.
+//! Bad input and a bad host get errors that name the cause and the remedy.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
-use airlock_tests::{Cmd, Home, Sandbox, eventually, mount::Mount, on_firecracker, on_path, signal};
+use airlock_tests::mount::Mount;
+use airlock_tests::{Cmd, Home, Sandbox, eventually, on_firecracker, on_path, signal};
 use rustix::process::Signal;
 
 use crate::{Test, test};

@@ -13,14 +13,16 @@ pub fn tests() -> Vec<Test> {
 /// One test, since an export holds the whole template and is slow to make.
 fn an_export_opens_in_another_home_unless_it_is_damaged() {
     let folder = Folder::with("");
-    let (source, file) = (Sandbox::create(""), folder.join("task.airlock"));
+    let source = Sandbox::create("");
+    let file = folder.join("task.airlock");
     let counter = Counter::start(&source);
     counter.add(&source, 7);
     source.sh("echo carried >/file");
     source.checkpoint("").airlock("snapshot export").arg(&file).ok();
     drop(source);
 
-    let (home, export) = (Home::empty(), fs::read(&file).unwrap());
+    let home = Home::empty();
+    let export = fs::read(&file).unwrap();
     damaged_copies_are_refused(&home, &folder, &export);
 
     let id = home.airlock("snapshot import --name stranger").arg(&file).ok();
@@ -59,5 +61,5 @@ fn damaged_copies_are_refused(home: &Home, folder: &Folder, export: &[u8]) {
     }
     assert_eq!(home.airlock("snapshot ls -q").ok(), "");
     assert_eq!(home.entries("images"), [""; 0]);
-    home.assert_tidy("after refused imports");
+    home.assert_no_orphans("after refused imports");
 }

@@ -52,7 +52,7 @@ fn a_hung_guest_is_noticed_and_can_be_booted_or_removed() {
 
     removed.airlock("rm").ok();
     pause.finish().fails(125, "not paused");
-    home.assert_tidy("after hangs");
+    home.assert_no_orphans("after hangs");
 }
 
 /// Root takes the agent's ends of its links, and writes to them: random bytes, frames of the greatest length

@@ -8,7 +8,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
-use airlock::{ChangeKind, ErrorKind, FileKind, Watcher};
+use airlock_client::{ChangeKind, ErrorKind, FileKind, Watcher};
 use airlock_tests::{Sandbox, block_on, noise};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 
@@ -48,7 +48,8 @@ fn empty_files_and_odd_names_round_trip() {
 
 fn ranges_are_read() {
     use std::ops::Bound::{Excluded, Included, Unbounded};
-    let (sandbox, data) = (Sandbox::create(""), noise(1, 3_000_000));
+    let sandbox = Sandbox::create("");
+    let data = noise(1, 3_000_000);
     block_on(async {
         let files = sandbox.client().await.files();
         files.upload("/file", &mut &data[..]).await.unwrap();
@@ -75,7 +76,8 @@ impl AsyncRead for Broken {
 }
 
 fn an_upload_cut_off_halfway_leaves_the_old_file() {
-    let (sandbox, half) = (Sandbox::create(""), noise(1, 3 << 20));
+    let sandbox = Sandbox::create("");
+    let half = noise(1, 3 << 20);
     block_on(async {
         let files = sandbox.client().await.files();
         files.write("/folder/file", "old").await.unwrap();
@@ -96,7 +98,8 @@ fn an_upload_cut_off_halfway_leaves_the_old_file() {
 }
 
 fn a_full_disk_is_named_and_the_sandbox_stays_usable() {
-    let (sandbox, data) = (Sandbox::create(""), noise(1, 4 << 20));
+    let sandbox = Sandbox::create("");
+    let data = noise(1, 4 << 20);
     // A request for too much takes what there is, and then fails.
     sandbox.sh("mkdir /folder; echo old > /folder/file; ! fallocate -l 9G /filler");
     sandbox
@@ -216,8 +219,8 @@ fn a_watch_follows_new_folders_only_if_recursive() {
     sandbox.sh("mkdir -p /w/old");
     block_on(async {
         let files = sandbox.client().await.files();
-        let (mut deep, mut flat) =
-            (files.watch("/w", true).await.unwrap(), files.watch("/w", false).await.unwrap());
+        let mut deep = files.watch("/w", true).await.unwrap();
+        let mut flat = files.watch("/w", false).await.unwrap();
         for (script, kind, path) in [
             ("touch old/file", ChangeKind::Created, "old/file"),
             ("mkdir -p a/b; : > a/b/file", ChangeKind::Created, "a/b/file"),

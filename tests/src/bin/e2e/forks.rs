@@ -60,7 +60,7 @@ fn two_children_have_their_own_sound_disks() {
         assert!(details["name"].is_null() && details["expires"].is_null(), "{details}");
         Cmd::new("e2fsck").arg("-fn").arg(details["disk_path"].as_str().unwrap()).ok();
     }
-    home.assert_tidy("after a fork");
+    home.assert_no_orphans("after a fork");
 }
 
 fn sixteen_children_draw_different_random_numbers() {
@@ -115,7 +115,8 @@ fn children_share_memory_pages() {
     }
     for child in &children {
         let mib = |field| guest_memory_kib(child.vmm_pid(), field) >> 10;
-        let (shared, own) = (mib("Shared_Clean:") + mib("Shared_Dirty:"), mib("Anonymous:"));
+        let shared = mib("Shared_Clean:") + mib("Shared_Dirty:");
+        let own = mib("Anonymous:");
         assert!(shared >= 64 && own < 32, "{shared} MiB shared, {own} MiB of its own");
     }
 }

@@ -59,7 +59,8 @@ fn each_vmm_has_a_cgroup_that_goes_with_it() {
 fn the_disk_rate_is_bounded() {
     let home = Home::fresh();
     home.configure("limits.disk_rate = '1M'");
-    let (sandbox, start) = (Sandbox::create_in(&home, ""), Instant::now());
+    let sandbox = Sandbox::create_in(&home, "");
+    let start = Instant::now();
     sandbox.sh("dd if=/dev/zero of=/file bs=128K count=48 oflag=direct");
     // Only a lower bound, which no slow host can break.
     assert!(start.elapsed() > Duration::from_secs(4));
@@ -87,7 +88,7 @@ fn overload_is_refused_with_a_hint() {
         home.airlock("create").fails(125, reason).fails(125, "try again");
     }
     assert_eq!(home.metric("refusals_total"), 7.0);
-    home.assert_tidy("after refusals");
+    home.assert_no_orphans("after refusals");
 }
 
 fn a_key_is_held_to_its_quota() {
@@ -130,8 +131,8 @@ while True:
 
 fn a_greedy_sandbox_leaves_its_neighbour_working() {
     let net = Network::start();
-    let (greedy, neighbour) =
-        (net.sandbox("--disk 64M --memory 256M"), net.sandbox("--allow api.test:$PLAIN"));
+    let greedy = net.sandbox("--disk 64M --memory 256M");
+    let neighbour = net.sandbox("--allow api.test:$PLAIN");
     let supervisor = net.home.supervisor_pid();
     let before = private_kib(supervisor);
     greedy.exec("", "cat /dev/zero >/fill").fails(1, "No space left");

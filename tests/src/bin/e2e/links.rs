@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::time::Duration;
 
-use airlock::{Command, Exit};
+use airlock_client::{Command, Exit};
 use airlock_tests::{Home, Running, Sandbox, block_on, eventually, link, noise, tar_of};
 
 use crate::{Test, test};
@@ -19,7 +19,8 @@ pub fn tests() -> Vec<Test> {
 
 fn a_link_cut_in_mid_frame_reconnects() {
     let home = Home::fresh();
-    let (sandbox, supervisor) = (Sandbox::create_in(&home, ""), home.supervisor_pid());
+    let sandbox = Sandbox::create_in(&home, "");
+    let supervisor = home.supervisor_pid();
     let mut cat = sandbox.exec("-i", "cat").start();
     for round in ["one", "two", "three"] {
         cat.send(format!("{round}\n"));
@@ -44,9 +45,11 @@ fn read_and_cut(running: &mut Running, supervisor: u32) -> Vec<u8> {
 
 fn an_exec_loses_and_repeats_nothing_across_cuts() {
     let home = Home::fresh();
-    let (sandbox, supervisor) = (Sandbox::create_in(&home, ""), home.supervisor_pid());
+    let sandbox = Sandbox::create_in(&home, "");
+    let supervisor = home.supervisor_pid();
     let mut cat = sandbox.exec("-i", "echo ran >> /count; cat").start();
-    let (mut stdin, sent) = (cat.stdin.take().unwrap(), noise(1, 4 << 20));
+    let mut stdin = cat.stdin.take().unwrap();
+    let sent = noise(1, 4 << 20);
     // The thread hands stdin back, so the command is still running at the last cut.
     let writer = std::thread::spawn(move || stdin.write_all(&noise(1, 4 << 20)).map(|()| stdin));
     assert!(read_and_cut(&mut cat, supervisor) == sent);
@@ -57,7 +60,8 @@ fn an_exec_loses_and_repeats_nothing_across_cuts() {
 
 fn transfers_lose_and_repeat_nothing_across_cuts() {
     let home = Home::fresh();
-    let (sandbox, supervisor) = (Sandbox::create_in(&home, ""), home.supervisor_pid());
+    let sandbox = Sandbox::create_in(&home, "");
+    let supervisor = home.supervisor_pid();
     let sent = noise(2, 8 << 20);
     let mut upload = sandbox.cp("- @/tmp").start();
     for piece in tar_of("file", &sent).chunks(2 * PIECE) {
@@ -77,7 +81,8 @@ fn transfers_lose_and_repeat_nothing_across_cuts() {
 
 fn commands_and_calls_happen_once_wherever_the_cut_falls() {
     let home = Home::fresh();
-    let (sandbox, supervisor) = (Sandbox::create_in(&home, ""), home.supervisor_pid());
+    let sandbox = Sandbox::create_in(&home, "");
+    let supervisor = home.supervisor_pid();
     sandbox.sh("touch /0");
     block_on(async {
         let client = sandbox.client().await;
@@ -92,7 +97,8 @@ fn commands_and_calls_happen_once_wherever_the_cut_falls() {
                 link::cut(supervisor)
             };
             let (output, renamed, _) = tokio::join!(command, rename, cut);
-            let (output, ()) = (output.unwrap(), renamed.unwrap());
+            let output = output.unwrap();
+            let () = renamed.unwrap();
             assert_eq!((output.exit, &output.stdout[..]), (Exit::Code(0), &b"done\n"[..]));
         }
     });

@@ -47,12 +47,12 @@ pub struct Test {
 }
 
 impl Test {
-    /// Also in the short part of the Firecracker lane, which plain `scripts/test` runs.
+    /// Adds the test to the short part of the Firecracker lane, which plain `scripts/test` runs.
     fn short(self) -> Self {
         Self { short: true, ..self }
     }
 
-    /// Only in the soak lane.
+    /// Runs the test only in the soak lane.
     fn soak(self) -> Self {
         Self { soak: true, ..self }
     }

@@ -104,7 +104,8 @@ fn a_client_works_only_in_what_it_made_and_leaves_nothing() {
     assert_eq!(mcp.ok("read_file", json!({"path": "a/f", "sandbox": fork})), "one\nthree\n");
 
     // The operator's own are out of reach, and outlast the server.
-    let (other, kept) = (home.airlock("create").ok(), home.airlock("checkpoint").arg(&fork).ok());
+    let other = home.airlock("create").ok();
+    let kept = home.airlock("checkpoint").arg(&fork).ok();
     mcp.fails("run_command", json!({"command": "true", "sandbox": other}), "made no fork");
     mcp.fails("rollback", json!({"checkpoint": kept}), "made no checkpoint");
     for id in [&other, &kept] {

@@ -76,7 +76,9 @@ fn events_metrics_and_the_log_tell_of_a_sandbox() {
 fn a_restart_leaves_sandboxes_running() {
     let home = Home::pooled();
     let sandbox = Sandbox::create_in(&home, "");
-    let (counter, vmm, first) = (Counter::start(&sandbox), sandbox.vmm_pid(), home.supervisor_pid());
+    let counter = Counter::start(&sandbox);
+    let vmm = sandbox.vmm_pid();
+    let first = home.supervisor_pid();
     home.airlock("restart").ok();
     assert_ne!(home.supervisor_pid(), first);
     assert_eq!((home.vmm_pids(), counter.add(&sandbox, 1)), (vec![vmm], 1));
@@ -88,7 +90,8 @@ fn a_restart_leaves_sandboxes_running() {
 }
 
 fn a_newer_client_is_told_what_to_do() {
-    let (home, near) = (Home::shared(), Folder::with(""));
+    let home = Home::shared();
+    let near = Folder::with("");
     home.airlock("ls").ok();
     let link = near.join("s");
     std::os::unix::fs::symlink(home.path().join("airlock.sock"), &link).unwrap();
@@ -114,7 +117,8 @@ fn a_newer_home_is_refused_untouched() {
     let home = Home::empty();
     home.airlock("key create").ok();
     home.airlock("shutdown").ok();
-    let (records, stray) = (home.path().join("airlock.db"), home.path().join("sandboxes/of-the-future"));
+    let records = home.path().join("airlock.db");
+    let stray = home.path().join("sandboxes/of-the-future");
     let set_format = |format: u32| {
         let program = format!(
             "import sqlite3, sys; sqlite3.connect(sys.argv[1]).execute('PRAGMA user_version = {format}').connection.close()"

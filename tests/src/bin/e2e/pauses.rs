@@ -46,7 +46,9 @@ fn a_pause_ends_clients_and_the_clock_catches_up() {
     std::thread::sleep(Duration::from_secs(10));
     sandbox.airlock("resume").ok();
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
-    let (before, guest, after) = (now(), sandbox.sh("date +%s.%N").parse().unwrap(), now());
+    let before = now();
+    let guest = sandbox.sh("date +%s.%N").parse().unwrap();
+    let after = now();
     assert!((before - 1.0..after + 1.0).contains(&guest), "{guest} is not within {before}..{after}");
 
     let vmm = sandbox.vmm_pid();
@@ -114,12 +116,12 @@ fn concurrent_requests_get_an_order_or_a_refusal() {
     }
     sandbox.airlock("resume").ok();
     assert_eq!(counter.add(&sandbox, 1), 1);
-    home.assert_tidy("after requests that were ordered");
+    home.assert_no_orphans("after requests that were ordered");
 
     for ran in at_once(&["pause", "rm", "checkpoint", "resume"]) {
         let refused = ["no sandbox", "removed"].iter().any(|why| ran.stderr.contains(why));
         assert!(ran.code == 0 || ran.code == 125 && refused, "{}", ran.stderr);
     }
     sandbox.airlock("inspect").fails(125, "no sandbox");
-    home.assert_tidy("after requests that raced a removal");
+    home.assert_no_orphans("after requests that raced a removal");
 }

@@ -29,7 +29,8 @@ fn pooled_sandboxes_are_new_and_their_own() {
             format!("{index} {}", sandbox.id)
         );
         sandbox.sh("touch /mark; grep -q $(hostname) /etc/hosts");
-        let (now, guest) = (std::time::UNIX_EPOCH.elapsed().unwrap().as_secs(), sandbox.sh("date +%s"));
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+        let guest = sandbox.sh("date +%s");
         assert!(guest.parse::<u64>().unwrap() + 2 >= now, "the clock is behind");
         sandbox.exec("", "curl -sS http://denied.test/").fails(6, "");
         assert!(sandbox.airlock("egress log").ok().contains("denied.test"));
@@ -58,7 +59,7 @@ fn a_bad_spare_costs_no_error() {
     assert_eq!(home.hits_and_misses(), [0, 3]);
     home.await_spares(1);
     home.kill_supervisor();
-    home.assert_tidy("after a supervisor with a spare died");
+    home.assert_no_orphans("after a supervisor with a spare died");
     assert_eq!(home.entries("spares"), [""; 0]);
 }
 
@@ -74,5 +75,5 @@ fn the_pool_follows_demand_under_its_cap_and_shrinks_to_nothing() {
     home.await_spares(1);
     home.configure("[pool]\nidle = '1s'");
     eventually("an empty pool", || home.entries("spares").is_empty());
-    home.assert_tidy("with the pool idle");
+    home.assert_no_orphans("with the pool idle");
 }

@@ -51,7 +51,8 @@ fn connections_are_independent_and_the_host_may_close_its_half_first() {
     let address = forward.line();
     assert!(address.starts_with("127.0.0.1:"), "{address}");
 
-    let (streams, sent) = ([(); 3].map(|()| connect(&address)), [noise(1, 3 << 20), vec![], noise(2, 10)]);
+    let streams = [(); 3].map(|()| connect(&address));
+    let sent = [noise(1, 3 << 20), vec![], noise(2, 10)];
     for (mut stream, data) in streams.iter().zip(&sent) {
         stream.write_all(data).unwrap();
         stream.shutdown(Shutdown::Write).unwrap();

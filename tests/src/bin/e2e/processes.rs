@@ -1,6 +1,6 @@
 //! A command's bytes and result arrive whole, whatever it does to its guest.
 
-use airlock::{Command, Exit};
+use airlock_client::{Command, Exit};
 use airlock_tests::{Sandbox, block_on, eventually};
 
 use crate::{Test, test};

@@ -16,7 +16,8 @@ pub fn tests() -> Vec<Test> {
 fn a_new_supervisor_adopts_vms_and_a_shutdown_pauses_them() {
     let home = Home::fresh();
     let sandbox = Sandbox::create_in(&home, "");
-    let (counter, vmm) = (Counter::start(&sandbox), sandbox.vmm_pid());
+    let counter = Counter::start(&sandbox);
+    let vmm = sandbox.vmm_pid();
     let process =
         sandbox.exec("-d", "echo unread; until test -e /go; do sleep 0.2; done; echo later; exit 3").ok();
     home.kill_supervisor();
@@ -32,7 +33,7 @@ fn a_new_supervisor_adopts_vms_and_a_shutdown_pauses_them() {
     assert_eq!(home.airlock("ls -q").ok(), sandbox.id);
     assert_eq!(sandbox.state(), "paused");
     assert_eq!(counter.add(&sandbox, 1), 2);
-    home.assert_tidy("after a shutdown");
+    home.assert_no_orphans("after a shutdown");
 }
 
 fn a_lost_sandbox_comes_back_from_its_disk_or_a_checkpoint() {
@@ -49,7 +50,7 @@ fn a_lost_sandbox_comes_back_from_its_disk_or_a_checkpoint() {
     signal(vmm, Signal::KILL);
     eventually("the VM's end", || !is_alive(vmm));
     assert_eq!(sandbox.state(), "lost");
-    home.assert_tidy("after a reboot");
+    home.assert_no_orphans("after a reboot");
     sandbox.airlock("resume").fails(125, "resume --cold");
     let details = sandbox.checkpoint("").details();
     assert!(details["memory"] == false && details["consistency"] == "crash", "{details}");
@@ -91,5 +92,5 @@ with sqlite3.connect(sys.argv[1]) as records:
     for sandbox in [&sandbox, &child] {
         assert_eq!(sandbox.sh("ls /dev/shm; cat /file"), "kept");
     }
-    home.assert_tidy("after cold boots");
+    home.assert_no_orphans("after cold boots");
 }

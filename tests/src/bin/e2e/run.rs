@@ -97,13 +97,16 @@ fn each_sandbox_has_its_own_identity_and_files() {
         assert_eq!(sandbox.sh("test ! -e /mine && touch /mine && hostname"), sandbox.id);
 
         let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
-        let (before, guest, after) = (now(), sandbox.sh("date +%s").parse().unwrap(), now());
+        let before = now();
+        let guest = sandbox.sh("date +%s").parse().unwrap();
+        let after = now();
         assert!((before - 2..=after + 1).contains(&guest), "{guest} is not within {before}..{after}");
     }
 }
 
 fn sandboxes_are_found_by_name_and_prefix() {
-    let (home, sandbox) = (Home::shared(), Sandbox::create("--name findable"));
+    let home = Home::shared();
+    let sandbox = Sandbox::create("--name findable");
     let details = home.airlock("inspect --json").arg(&sandbox.id[..8]).json();
     for (field, value) in
         [("name", "findable"), ("state", "running"), ("owner", "operator"), ("backend", &backend())]

@@ -15,15 +15,18 @@ fn peak_script(pid: u32, reset: bool) -> String {
 }
 
 fn a_gibibyte_goes_in_and_out_in_constant_memory() {
-    let (home, host) = (Home::fresh(), Folder::with("head -c 1G /dev/urandom > file"));
-    let (sandbox, supervisor) = (Sandbox::create_in(&home, ""), home.supervisor_pid());
+    let home = Home::fresh();
+    let host = Folder::with("head -c 1G /dev/urandom > file");
+    let sandbox = Sandbox::create_in(&home, "");
+    let supervisor = home.supervisor_pid();
     let peaks = |reset| {
         [sandbox.sh(&peak_script(1, reset)), host.sh(&peak_script(supervisor, reset))]
             .map(|kib| kib.parse::<i64>().unwrap())
     };
     let before = peaks(true);
     for words in ["file @/file", "@/file back"] {
-        let (mut copy, mut answers) = (host.inside(sandbox.cp(words)).start(), 0);
+        let mut copy = host.inside(sandbox.cp(words)).start();
+        let mut answers = 0;
         while copy.is_running() {
             assert_eq!(sandbox.sh("echo hi"), "hi");
             answers += u32::from(copy.is_running());

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use airlock_tests::{Counter, Home, Sandbox, mount::Mount, noise};
+use airlock_tests::mount::Mount;
+use airlock_tests::{Counter, Home, Sandbox, noise};
 use serde_json::Value;
 
 use crate::{Test, test};
@@ -53,7 +54,7 @@ fn a_full_host_disk_fails_the_snapshot_and_not_the_sandbox() {
         sandbox.airlock(request).fails(125, "disk is full");
         drop(filler);
         counter.add(&sandbox, 1);
-        home.assert_tidy(&format!("after a {request} with {leave} bytes free"));
+        home.assert_no_orphans(&format!("after a {request} with {leave} bytes free"));
     }
     assert_eq!(home.airlock("snapshot ls -q").ok(), earlier.id);
 

@@ -11,7 +11,7 @@ use airlock_protocol::channel::Channel;
 use airlock_protocol::guest::guest_client::GuestClient;
 use airlock_protocol::guest::{Command, Open, ToJob, Work, from_job, to_job, work};
 use airlock_protocol::{CONTROL_PORT, TRANSPORT_PARAMETER, handshake};
-use airlock_rootfs_builder::{KERNEL_FILE, MODULES_FILE, ROOT_FILE, create_disk, write_initramfs};
+use airlock_tests::images::{KERNEL_FILE, ROOT_FILE, base_image, create_disk, initramfs};
 use airlock_tests::{Cmd, Home, Running, block_on, eventually, on_firecracker};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -29,9 +29,9 @@ pub fn tests() -> Vec<Test> {
 
 fn boot(folder: &Path) -> [Running; 2] {
     let home = Home::shared();
-    let image = home.path().join("images").join(&home.entries("images")[0]);
-    write_initramfs(&image.join(MODULES_FILE), &folder.join("initramfs")).unwrap();
-    create_disk(&folder.join("disk"), 64 << 20).unwrap();
+    let image = base_image(&home);
+    fs::write(folder.join("initramfs"), initramfs(&home)).unwrap();
+    create_disk(&folder.join("disk"));
     for file in [KERNEL_FILE, ROOT_FILE] {
         std::os::unix::fs::symlink(image.join(file), folder.join(file)).unwrap();
     }
@@ -88,7 +88,8 @@ async fn output(socket: &Path, job: &str, user: &str, argv: &[&str]) -> String {
     let open = Open { job: job.into(), attachment: "test".into(), work, offset: Some(0), ..Open::default() };
     let requests =
         tokio_stream::once(ToJob::from(to_job::Message::Open(open))).chain(tokio_stream::pending());
-    let (mut events, mut text) = (agent.attach(requests).await.unwrap().into_inner(), String::new());
+    let mut events = agent.attach(requests).await.unwrap().into_inner();
+    let mut text = String::new();
     loop {
         match events.message().await.unwrap().unwrap().message.unwrap() {
             from_job::Message::Output(output) => text += str::from_utf8(&output.data).unwrap(),
@@ -100,7 +101,8 @@ async fn output(socket: &Path, job: &str, user: &str, argv: &[&str]) -> String {
 
 fn the_agent_serves_only_the_host_and_survives_a_cut() {
     let folder = tempfile::tempdir().unwrap();
-    let (_guest, socket) = (boot(folder.path()), folder.path().join("vsock.sock"));
+    let _guest = boot(folder.path());
+    let socket = folder.path().join("vsock.sock");
     block_on(async {
         let once = ["sh", "-c", "echo ran >> /count; cat /count; modprobe vsock_loopback"];
         assert_eq!(output(&socket, "once", "", &once).await, "ran\n0");

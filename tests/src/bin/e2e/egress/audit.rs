@@ -26,7 +26,9 @@ fn the_log_tells_all_and_suggests_what_to_allow() {
     sandbox.exec("", "curl -sS http://bad.test/").fails(6, "");
     sandbox.exec("", "curl -sS http://new.test:$RAW/").fails(7, "");
 
-    let (log, rule, address) = (Log(&sandbox), net.fill("*.test:$PLAIN"), "127.0.0.1");
+    let log = Log(&sandbox);
+    let rule = net.fill("*.test:$PLAIN");
+    let address = "127.0.0.1";
     log.find(json!({"kind": "lookup", "host": "other.test", "verdict": "allowed"}));
     log.find(json!({"kind": "lookup", "host": "bad.test", "verdict": "denied", "rule": "bad.test"}));
     log.find(json!({"kind": "connect", "host": "other.test", "rule": rule, "address": address}));

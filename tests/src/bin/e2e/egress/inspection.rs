@@ -88,7 +88,8 @@ fn both_http_versions_carry_bodies_and_stream_events() {
     for (flag, version, port) in
         [("--http1.1", "1.1", "$TLS"), ("--http2", "2", "$TLS"), ("--http2", "1.1", "$OLD")]
     {
-        let (curl, site) = (format!("$CURL {flag}"), format!("https://api.test:{port}"));
+        let curl = format!("$CURL {flag}");
+        let site = format!("https://api.test:{port}");
         let echo = format!("{curl} -T /data -o /back -w '%{{http_version}}' {site}/echo && cmp /data /back");
         assert_eq!(sandbox.sh(&echo), version);
         let seen = net.web.take_seen();
@@ -114,7 +115,8 @@ fn requests_in_flight_are_capped_and_end_with_their_rule() {
     let net = Network::start();
     let sandbox = net.sandbox("--allow GET api.test:$TLS");
     let hang = "$CURL --fail-early --parallel --parallel-max 256 https://api.test:$TLS/never/[1-256]";
-    let (hanging, mut arrived) = ([(); 2].map(|()| sandbox.exec("", hang).start()), 0);
+    let hanging = [(); 2].map(|()| sandbox.exec("", hang).start());
+    let mut arrived = 0;
     eventually("512 requests", || {
         arrived += net.web.take_seen().len();
         arrived == 512

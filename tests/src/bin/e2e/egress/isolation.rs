@@ -22,7 +22,9 @@ pub fn tests() -> Vec<Test> {
 
 /// `test` gets a listener that stands for `$RAW` on every other host. `net.raw` is that port on this one.
 fn in_a_sealed_world(test: impl FnOnce(&Network, &Port) + Send) {
-    let (home, host, world) = (Home::fresh(), Namespace::sealed(), Namespace::sealed());
+    let home = Home::fresh();
+    let host = Namespace::sealed();
+    let world = Namespace::sealed();
     host.route_to(&world, HOST, "11.0.0.1");
     host.ip(&format!("address add {ALSO_HOST}/24 dev out"));
     host.enter(|| {
@@ -46,8 +48,8 @@ fn only_the_operator_opens_addresses_that_are_not_public() {
         let misses = |host: &str| {
             let outcome = probe.ask(&format!("reach('{host}', RAW)"));
             assert!(outcome == "refused" || outcome == "unknown", "{host}: {outcome}");
-            world.assert_unreached();
-            net.raw.assert_unreached();
+            world.assert_no_connection();
+            net.raw.assert_no_connection();
         };
         net.resolver.point("public.example", PUBLIC);
         reaches(PUBLIC, PUBLIC);
@@ -67,7 +69,7 @@ fn only_the_operator_opens_addresses_that_are_not_public() {
         if probe.ask(&format!("reach('{address}', RAW)")) == "open" {
             assert_eq!(world.accept().local_addr().unwrap().ip().to_string(), PUBLIC);
         }
-        world.assert_unreached();
+        world.assert_no_connection();
 
         net.configure("private = ['10.0.0.0/8:$RAW', '192.168.0.0/16:80']");
         reaches("10.1.2.3", "10.1.2.3");
@@ -95,8 +97,8 @@ fn only_the_operator_opens_addresses_that_are_not_public() {
 fn a_guest_that_takes_over_its_link_gets_nothing_out() {
     in_a_sealed_world(|net, world| {
         net.resolver.point("allowed.test", PUBLIC);
-        let (hostile, neighbour) =
-            (net.sandbox("--allow allowed.test:$RAW"), net.sandbox("--allow api.test:$PLAIN"));
+        let hostile = net.sandbox("--allow allowed.test:$RAW");
+        let neighbour = net.sandbox("--allow api.test:$PLAIN");
         let supervisor = net.home.supervisor_pid();
         let resident_kib = || -> u64 {
             status_field(supervisor, "RssAnon").unwrap().trim_end_matches(" kB").parse().unwrap()
@@ -115,8 +117,8 @@ fn a_guest_that_takes_over_its_link_gets_nothing_out() {
         attack.finish().ok();
 
         Log(&hostile).find(json!({"kind": "connect", "host": "169.254.169.254", "verdict": "denied"}));
-        world.assert_unreached();
-        net.raw.assert_unreached();
+        world.assert_no_connection();
+        net.raw.assert_no_connection();
         assert_eq!(net.resolver.asked(), ["allowed.test", "api.test"]);
         assert_eq!(net.home.supervisor_pid(), supervisor);
         assert!(resident_kib() < before + (128 << 10));

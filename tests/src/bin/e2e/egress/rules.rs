@@ -23,7 +23,7 @@ fn only_the_allowed_is_reached_and_a_secret_is_added() {
     assert_eq!(net.web.take_headers("authorization"), [format!("Bearer {TOKEN}")]);
     sandbox.exec("", "curl -sS http://denied.test").fails(6, "Could not resolve");
     sandbox.exec("", "curl -sS http://api.test:$RAW").fails(7, "connect");
-    net.raw.assert_unreached();
+    net.raw.assert_no_connection();
     assert_eq!(net.resolver.asked(), ["api.test"]);
 }
 
@@ -74,7 +74,7 @@ fn rules_match_names_ports_and_addresses() {
     net.configure("");
     net.set(&sandbox, "--allow api.test:*");
     probe.expect(&[("reach('api.test', PLAIN) != 'open'", "True")]);
-    net.raw.assert_unreached();
+    net.raw.assert_no_connection();
 }
 
 fn a_new_policy_cuts_only_the_flows_that_it_denies() {
@@ -148,5 +148,5 @@ fn mistakes_in_rules_and_settings_are_named() {
     net.configure("private = ['127.0.0.1']\ndeny = ['api.test:port']");
     net.home.airlock("create").fails(125, "config.toml");
     sandbox.exec("", "curl -sS http://api.test:$RAW").fails(6, "Could not resolve");
-    net.raw.assert_unreached();
+    net.raw.assert_no_connection();
 }

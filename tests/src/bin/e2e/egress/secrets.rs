@@ -3,7 +3,7 @@
 use std::fs;
 
 use airlock_tests::network::{Log, Network, Probe, TOKEN};
-use airlock_tests::search::files_holding;
+use airlock_tests::search::files_containing;
 use airlock_tests::{Checkpoint, Sandbox};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
@@ -27,7 +27,8 @@ fn bearer(value: &str) -> String {
 
 fn the_api_gets_the_token_and_no_file_or_memory_holds_it() {
     // No escaping changes these, so a search for them misses no JSON or log.
-    let (token, marker) = ("sk-4fQz81LmXw0pRt7VbN3c", "mk-9dHs62KjYe5oUa1GiC8x");
+    let token = "sk-4fQz81LmXw0pRt7VbN3c";
+    let marker = "mk-9dHs62KjYe5oUa1GiC8x";
     let net = Network::start();
     net.secret("KEY", "--host api.test:$TLS,$BAD", token);
     let sandbox = net.sandbox("--secret KEY");
@@ -56,8 +57,9 @@ open('/python-reply', 'wb').write(reply)";
     assert!(!shown.contains(token), "{shown}");
 
     net.home.airlock("shutdown").ok();
-    let (encoded, hex) = (BASE64_STANDARD.encode(token), hex::encode(token));
-    let [marked, leaks @ ..] = files_holding(net.home.path(), [marker, token, &encoded[..28], &hex]);
+    let encoded = BASE64_STANDARD.encode(token);
+    let hex = hex::encode(token);
+    let [marked, leaks @ ..] = files_containing(net.home.path(), [marker, token, &encoded[..28], &hex]);
     assert!(leaks.iter().all(Vec::is_empty), "{leaks:?}");
     for file in ["disk", "memory"] {
         let saved = net.home.path().join("snapshots").join(&checkpoint.id).join(file);

@@ -19,10 +19,11 @@ fn a_download_ends_whole_across_checkpoints() {
     net.secret("KEY", "--host api.test:$TLS", TOKEN);
     let sandbox = net.sandbox("--secret KEY --allow api.test:$PLAIN");
     for url in ["http://api.test:$PLAIN/feed", "https://api.test:$TLS/feed"] {
-        let (feed, data) = (net.web.feed(), noise(1, 6 << 20));
+        let feed = net.web.feed();
+        let data = noise(1, 6 << 20);
         feed.send(data.clone().into()).unwrap();
-        let (mut download, mut start) =
-            (sandbox.exec("", &format!("$CURL -N {url}")).start(), vec![0; 1 << 18]);
+        let mut download = sandbox.exec("", &format!("$CURL -N {url}")).start();
+        let mut start = vec![0; 1 << 18];
         download.stdout.read_exact(&mut start).unwrap();
         let rest = std::thread::spawn(|| download.finish().fails(0, "").stdout);
         sandbox.checkpoint("");

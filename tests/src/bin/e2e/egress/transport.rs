@@ -60,7 +60,8 @@ fn tcp_carries_greetings_half_closes_and_resets() {
     probe.ask("s.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack('ii', 1, 0)), s.close()");
     assert_eq!(server.read(&mut [0]).map_err(|error| error.kind()), Err(io::ErrorKind::ConnectionReset));
 
-    let (mut server, data) = (connect(), noise(1, 4 << 20));
+    let mut server = connect();
+    let data = noise(1, 4 << 20);
     probe.ask("Later(lambda: s.sendall(s.makefile('rb').read()) or s.close())");
     server.write_all(&data).unwrap();
     server.shutdown(Shutdown::Write).unwrap();
@@ -78,7 +79,8 @@ fn a_stalled_flow_holds_back_its_sender_and_no_other_flow() {
     let sandbox = net.sandbox("--allow api.test:*");
     let probe = Probe::start(&sandbox);
     let from_guest: u64 = probe.ask(&format!("fill(s := dial('api.test', RAW), {FLOOD})")).parse().unwrap();
-    let (mut server, mut from_server) = (net.raw.accept(), 0);
+    let mut server = net.raw.accept();
+    let mut from_server = 0;
     server.set_write_timeout(Some(Duration::from_secs(2))).unwrap();
     while let Some(sent) = server.write(&[0; 1 << 16]).ok().filter(|_| from_server < FLOOD) {
         from_server += sent;
@@ -116,7 +118,7 @@ fn only_tcp_and_dns_work_and_the_rest_fails_at_once() {
         ("lookup(socket.gethostname()), lookup('localhost')", "('127."),
     ]);
     assert_eq!(net.resolver.asked(), ["api.test", "missing.example"]);
-    net.raw.assert_unreached();
+    net.raw.assert_no_connection();
 }
 
 fn connections_and_lookups_are_capped_for_each_sandbox() {
@@ -134,8 +136,8 @@ fn connections_and_lookups_are_capped_for_each_sandbox() {
 
     let start = Instant::now();
     probe.expect(&[("flood(3000)", "None")]);
-    let (asked, permitted) =
-        (net.resolver.asked().len() as f64, 1001.0 + 200.0 * start.elapsed().as_secs_f64());
+    let asked = net.resolver.asked().len() as f64;
+    let permitted = 1001.0 + 200.0 * start.elapsed().as_secs_f64();
     assert!(asked <= permitted, "{asked} names went upstream");
     assert_eq!(neighbour.sh("curl -sS http://other.test:$PLAIN"), "hello");
     eventually("a lookup after the flood", || probe.ask("reach('late.test', PLAIN)") == "open");

@@ -77,8 +77,8 @@ CMD ["cat", "last"]
 "#;
 
 fn stages_build_and_only_changed_steps_run_again() {
-    let (home, context) =
-        (Home::fresh(), context("mkdir src; touch src/a src/b.log; echo '**/*.log' >.dockerignore"));
+    let home = Home::fresh();
+    let context = context("mkdir src; touch src/a src/b.log; echo '**/*.log' >.dockerignore");
     let ending_with =
         |step: &str| build(&home, &context, &format!("{STAGES}{step}\n")).words("--build-arg GREETING=hi");
     let last = "RUN cat <<EOF >last\n$A $(id -u) $(pwd)\nEOF";
@@ -133,7 +133,8 @@ fn stages_build_and_only_changed_steps_run_again() {
 }
 
 fn a_build_ends_with_its_client_or_a_shutdown() {
-    let (home, context) = (Home::fresh(), context(""));
+    let home = Home::fresh();
+    let context = context("");
     let endless = || build(&home, &context, "FROM oci:image\nRUN sleep 9999");
     let under_way = || {
         let running = endless().start();
@@ -154,7 +155,8 @@ fn a_build_ends_with_its_client_or_a_shutdown() {
 }
 
 fn mistakes_are_refused_with_their_line_before_any_vm() {
-    let (home, context) = (Home::fresh(), Folder::with("touch a"));
+    let home = Home::fresh();
+    let context = Folder::with("touch a");
     context.inside(home.airlock("template build app .")).fails(125, "name the Dockerfile with -f");
     context.inside(home.airlock("template build app a")).fails(125, "is not a folder");
     let cases = [

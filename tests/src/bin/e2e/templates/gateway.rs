@@ -13,7 +13,8 @@ pub fn tests() -> Vec<Test> {
 const CA: &str = "/usr/local/share/ca-certificates/airlock.crt";
 
 fn a_build_reaches_only_what_is_allowed_and_keeps_no_secret() {
-    let (network, context) = (Network::start(), Folder::with(""));
+    let network = Network::start();
+    let context = Folder::with("");
     network.secret("KEY", "--host api.test:$TLS", TOKEN);
     let dockerfile = network.fill(&format!(
         "FROM base AS step

@@ -32,7 +32,8 @@ const CAPABILITY: &[u8] = b"\x01\0\0\x02\0\x20\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
 /// `outside` is a folder on the host, which the image's links aim at.
 fn hard_layers(outside: &Path) -> [Layer; 3] {
-    let (long, outside) = (format!("long/{0}/{0}", "n".repeat(255)), outside.to_str().unwrap());
+    let long = format!("long/{0}/{0}", "n".repeat(255));
+    let outside = outside.to_str().unwrap();
     // The gateway's CA goes in these.
     let first =
         Layer::of_busybox().folder("etc/ssl/certs", 0o751).folder("usr/local/share/ca-certificates", 0o711);
@@ -105,14 +106,18 @@ const LISTING: &str = r#"
     all -type f | busybox xargs -0 busybox sha256sum"#;
 
 fn a_pulled_image_has_the_tree_that_umoci_gives() {
-    let (home, work, outside) = (Home::fresh(), Folder::with(""), outside());
-    let (mut layout, layers) = (Layout::new(work.join("layout")), hard_layers(outside.path()));
+    let home = Home::fresh();
+    let work = Folder::with("");
+    let outside = outside();
+    let mut layout = Layout::new(work.join("layout"));
+    let layers = hard_layers(outside.path());
     let ours = layout.image("amd64", &layout.layers("gzip", &layers), json!({}));
     let foreign = layout.image("arm64", &layout.layers("gzip", &layers[2..]), json!({}));
-    let (single, multi) =
-        (layout.tag("single", ours.clone()), layout.tag("multi", layout.index(&[foreign, ours.clone()])));
+    let single = layout.tag("single", ours.clone());
+    let multi = layout.tag("multi", layout.index(&[foreign, ours.clone()]));
 
-    let (open, guarded) = (Registry::real(false), Registry::real(true));
+    let open = Registry::real(false);
+    let guarded = Registry::real(true);
     let pulled = build_image(&home, "pulled", &open.push("--all", &multi, "team/app:1")).run();
     let image =
         serde_json::from_str::<serde_json::Value>(&pulled.fails(0, "layer 3/3").text()).unwrap()["image"]
@@ -120,8 +125,8 @@ fn a_pulled_image_has_the_tree_that_umoci_gives() {
     let sandbox = Sandbox::create_in(&home, "--template pulled");
     work.sh("umask 022; umoci unpack --image layout:single bundle");
     let expected = work.inside(Cmd::new("sh").arg("-ec").arg(format!("cd bundle/rootfs; {LISTING}"))).run();
-    let (expected, found) =
-        (expected.fails(0, "").stdout, sandbox.exec("-w /", LISTING).run().fails(0, "").stdout);
+    let expected = expected.fails(0, "").stdout;
+    let found = sandbox.exec("-w /", LISTING).run().fails(0, "").stdout;
     assert!(
         expected.len() > 5000 && found == expected,
         "{}\n{}",
@@ -161,7 +166,8 @@ fn a_pulled_image_has_the_tree_that_umoci_gives() {
 }
 
 fn xattrs_on_host(path: &Path) -> BTreeMap<Vec<u8>, Vec<u8>> {
-    let (mut names, mut value) = ([0; 1024], [0; 1024]);
+    let mut names = [0; 1024];
+    let mut value = [0; 1024];
     let length = rustix::fs::llistxattr(path, &mut names[..]).unwrap();
     let names = names[..length]
         .split(|&byte| byte == 0)

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use airlock_tests::images::{Layer, Layout, Registry, busybox, standalone};
-use airlock_tests::{Folder, Home, Sandbox, noise};
+use airlock_tests::images::{Layer, Layout, Registry, agent_in, busybox, standalone};
+use airlock_tests::{Folder, Home, Sandbox, binary, noise};
 use serde_json::json;
 
 use super::{build_image, logged};
@@ -18,7 +18,8 @@ pub fn tests() -> Vec<Test> {
 }
 
 fn an_image_of_one_static_binary_is_built_on_first_use() {
-    let (home, work) = (Home::fresh(), Folder::with("echo sent >file"));
+    let home = Home::fresh();
+    let work = Folder::with("echo sent >file");
     let layer = Layer::default().file("busybox", 0o755, fs::read(busybox().unwrap()).unwrap());
     let settings = json!({"Entrypoint": ["/busybox", "echo"], "Cmd": ["by default"]});
     Layout::new(work.join("layout")).add("v1", &[layer], settings);
@@ -39,12 +40,13 @@ fn an_image_of_one_static_binary_is_built_on_first_use() {
 }
 
 fn a_pull_with_a_token_survives_a_bad_day_and_is_cached() {
-    let (home, work) = (Home::fresh(), Folder::with(""));
+    let home = Home::fresh();
+    let work = Folder::with("");
     let mut layout = Layout::new(work.join("layout"));
     let layers = layout
         .layers("zstd", &[1, 2].map(|n| Layer::default().file(format!("{n}"), 0o644, noise(n, 1 << 20))));
     let local = layout.tag("v1", layout.image("amd64", &layers, json!({"Env": ["A=1"]})));
-    let registry = Registry::unsteady(&layout);
+    let registry = Registry::flaky(&layout);
     let pull = |out: &str, cache: &str| {
         let pull = standalone(&home, &work.join(out)).arg("--cache").arg(work.join(cache));
         registry.logged_in(pull.words(&format!("--image {}/app:v1", registry.address)))
@@ -54,8 +56,9 @@ fn a_pull_with_a_token_survives_a_bad_day_and_is_cached() {
     assert_eq!(registry.folder.sh("wc -l <resumed"), "3");
     assert_eq!(work.sh("ls pulled"), "config.json\ninitramfs\nmodules.cpio\nroot.erofs\nvmlinux");
     let initramfs = fs::read(work.join("pulled/initramfs")).unwrap();
-    let agent = airlock_rootfs_builder::AGENT;
-    assert!(initramfs.len() > agent.len() && initramfs.windows(64).any(|start| start == &agent[..64]));
+    let agent = agent_in(&initramfs);
+    let is_the_supervisors_agent = memchr::memmem::find(&fs::read(binary()).unwrap(), agent).is_some();
+    assert!(agent.len() > 64 && agent.starts_with(b"\x7fELF") && is_the_supervisors_agent);
     standalone(&home, &work.join("local")).arg("--image").arg(local).ok();
     work.sh("cmp local/root.erofs pulled/root.erofs && grep -q '\"A\": \"1\"' pulled/config.json");
 
@@ -67,10 +70,12 @@ fn a_pull_with_a_token_survives_a_bad_day_and_is_cached() {
 }
 
 fn bad_images_are_refused_and_leave_nothing() {
-    let (home, work) = (Home::fresh(), Folder::with("echo text >text"));
+    let home = Home::fresh();
+    let work = Folder::with("echo text >text");
     let mut layout = Layout::new(work.join("layout"));
     let file = |name: &str| Layer::default().file(name, 0o644, noise(1, 9999));
-    let (plain, altered) = (layout.layers("gzip", &[file("a")]), layout.layers("gzip", &[file("b")]));
+    let plain = layout.layers("gzip", &[file("a")]);
+    let altered = layout.layers("gzip", &[file("b")]);
     fs::copy(layout.blob(&plain[0].0), layout.blob(&altered[0].0)).unwrap();
     let whole = file("a");
     let cut = [layout.layer("gzip", || &whole.bytes()[..2000])];

@@ -27,7 +27,8 @@ WORKDIR /srv
 const ASK: &str = "bash -c 'cat </dev/tcp/127.0.0.1/8000'";
 
 fn sandboxes_of_a_warm_template_begin_with_its_server_up() {
-    let (home, context) = (Home::fresh(), Folder::with(""));
+    let home = Home::fresh();
+    let context = Folder::with("");
     let warm = |start: &str| {
         build(&home, &context, SERVER).words("--memory 384M --ready").arg(ASK).arg("--start").arg(start)
     };

@@ -1,0 +1,255 @@
+//! The commands. Their doc comments are the text of `--help`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use airlock_common::config::BackendChoice;
+use clap::{Parser, Subcommand};
+
+use crate::egress::EgressAction;
+use crate::flags::{
+    Cold, CopyFlags, ExecFlags, Format, KeyValue, ProcessFlags, ProcessRef, SandboxFlags, parse_variable,
+};
+use crate::secrets::SecretAction;
+use crate::serve::{KeyAction, ServeFlags};
+use crate::snapshots::SnapshotAction;
+use crate::templates::TemplateAction;
+
+/// Root for an AI agent, in a microVM of its own
+#[derive(Parser)]
+#[command(name = "airlock", version)]
+pub struct Cli {
+    /// The hypervisor for new sandboxes [default: config.toml's, else auto]
+    #[arg(long, global = true, env = "AIRLOCK_BACKEND", help_heading = "Global options")]
+    pub backend: Option<BackendChoice>,
+    #[command(subcommand)]
+    pub action: Action,
+}
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Run a command in a new sandbox, then remove it
+    Run {
+        #[command(flatten)]
+        sandbox: SandboxFlags,
+        #[command(flatten)]
+        exec: ExecFlags,
+        /// [default: the template's ENTRYPOINT and CMD]
+        #[arg(required_unless_present = "template", trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Create a sandbox, and print its id
+    Create {
+        #[command(flatten)]
+        sandbox: SandboxFlags,
+        /// Set a variable for every command. A bare NAME takes its value from here
+        #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+        env: Vec<KeyValue>,
+    },
+    /// Run a command in a sandbox
+    Exec {
+        #[command(flatten)]
+        exec: ExecFlags,
+        /// Leave it running, and print its id
+        #[arg(short, long)]
+        detach: bool,
+        sandbox: String,
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Open a login shell on a terminal. Ctrl-P Ctrl-Q detaches
+    Shell {
+        #[command(flatten)]
+        process: ProcessFlags,
+        sandbox: String,
+    },
+    /// List the commands that were started in a sandbox
+    Ps {
+        #[command(flatten)]
+        format: Format,
+        /// Also those that have ended
+        #[arg(short, long)]
+        all: bool,
+        sandbox: String,
+    },
+    /// Join a process, from its first unread output
+    Attach {
+        /// Don't pass stdin to it
+        #[arg(long)]
+        no_stdin: bool,
+        #[command(flatten)]
+        process: ProcessRef,
+    },
+    /// Print a process's last 1 MiB of output
+    Logs {
+        /// Go on until it ends
+        #[arg(short, long)]
+        follow: bool,
+        #[command(flatten)]
+        process: ProcessRef,
+    },
+    /// Signal a process's group. KILL reaches all that it started
+    Kill {
+        #[arg(short, long, default_value = "KILL", value_parser = crate::processes::parse_signal)]
+        signal: i32,
+        #[command(flatten)]
+        process: ProcessRef,
+    },
+    /// Copy a file or a tree. One side is SANDBOX:PATH, and - is a tar stream
+    Cp {
+        #[command(flatten)]
+        flags: CopyFlags,
+        source: OsString,
+        destination: OsString,
+    },
+    /// Reach a sandbox's TCP port from this host's loopback, and print the address
+    Forward {
+        sandbox: String,
+        #[arg(value_name = "[[ADDRESS:]LOCAL:]PORT", value_parser = crate::forward::parse_ports)]
+        ports: crate::forward::Ports,
+    },
+    /// Show a sandbox's use of CPU, memory and disk
+    Stats {
+        #[command(flatten)]
+        format: Format,
+        sandbox: String,
+    },
+    /// List sandboxes
+    #[command(visible_alias = "list")]
+    Ls {
+        #[command(flatten)]
+        format: Format,
+        /// Print only ids
+        #[arg(short, long, conflicts_with = "json")]
+        quiet: bool,
+        /// Only those with this label
+        #[arg(short, long, value_name = "KEY[=VALUE]")]
+        label: Vec<String>,
+    },
+    /// Show all that is known of a sandbox
+    Inspect {
+        #[command(flatten)]
+        format: Format,
+        sandbox: String,
+    },
+    /// Remove sandboxes, with their disks
+    Rm {
+        #[arg(required = true, value_name = "SANDBOX")]
+        sandboxes: Vec<String>,
+    },
+    /// Save sandboxes to disk, and free their memory
+    Pause {
+        #[arg(required = true, value_name = "SANDBOX")]
+        sandboxes: Vec<String>,
+    },
+    /// Bring paused sandboxes back, with their memory and processes
+    Resume {
+        #[command(flatten)]
+        cold: Cold,
+        #[arg(required = true, value_name = "SANDBOX")]
+        sandboxes: Vec<String>,
+    },
+    /// Save a sandbox's memory and disk while it runs, and print the checkpoint's id
+    Checkpoint {
+        #[command(flatten)]
+        format: Format,
+        /// A name that works wherever the id does
+        #[arg(long)]
+        name: Option<String>,
+        sandbox: String,
+    },
+    /// Put a sandbox back as it was at a checkpoint
+    Rollback {
+        #[command(flatten)]
+        cold: Cold,
+        sandbox: String,
+        checkpoint: String,
+    },
+    /// Copy a sandbox or a checkpoint, with its memory and processes, and print the new ids
+    Fork {
+        /// How many copies
+        #[arg(short = 'n', long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
+        count: u32,
+        #[command(flatten)]
+        cold: Cold,
+        /// Give the copies none of its secrets
+        #[arg(long)]
+        no_secrets: bool,
+        #[arg(value_name = "SANDBOX|CHECKPOINT")]
+        source: String,
+    },
+    /// List the files added, changed and deleted since the template, or since a checkpoint
+    Diff {
+        #[command(flatten)]
+        format: Format,
+        sandbox: String,
+        checkpoint: Option<String>,
+    },
+    /// List, remove, export and import checkpoints
+    #[command(subcommand)]
+    Snapshot(SnapshotAction),
+    /// Change what a sandbox may reach, and see what it tried
+    #[command(subcommand)]
+    Egress(EgressAction),
+    /// Keep credentials on the host, for the gateway to put into requests
+    #[command(subcommand)]
+    Secret(SecretAction),
+    /// Build, list and remove what sandboxes start from
+    #[command(subcommand)]
+    Template(TemplateAction),
+    /// Serve E2B's API until Ctrl-C, and print the variables that its SDKs need
+    Serve(ServeFlags),
+    /// Make, list and remove the keys that `serve` accepts
+    #[command(subcommand)]
+    Key(KeyAction),
+    /// List and drain the nodes of a cluster
+    #[command(subcommand)]
+    Node(crate::nodes::NodeAction),
+    /// Serve a sandbox to an MCP client, on stdin and stdout
+    Mcp {
+        #[command(flatten)]
+        sandbox: SandboxFlags,
+        /// Set a variable for every command. A bare NAME takes its value from here
+        #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+        env: Vec<KeyValue>,
+        #[command(flatten)]
+        limits: airlock_mcp::Limits,
+    },
+    /// Free the images and cached files that nothing refers to
+    Gc {
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Check what this host can do
+    Doctor {
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print what happens to sandboxes, until Ctrl-C
+    Events {
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print the supervisor's metrics, as Prometheus reads them
+    Metrics,
+    /// Replace the supervisor with this binary's. Sandboxes keep running
+    Restart,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Pause every sandbox, and stop the supervisor
+    Shutdown,
+    #[command(name = airlock_client::daemon::SUBCOMMAND, hide = true)]
+    Supervisor {
+        /// Take over from one that is running
+        #[arg(long)]
+        replace: bool,
+    },
+    /// Write the manual's pages into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
+}
+
+#[test]
+fn the_arguments_are_consistent() {
+    <Cli as clap::CommandFactory>::command().debug_assert();
+}

@@ -1,0 +1,93 @@
+//! Runs the command that was parsed.
+
+use airlock_client::internal::reply_of;
+use airlock_common::error::{Context, Result};
+use airlock_protocol::host::{ForkRequest, Restore, ResumeRequest, RollbackRequest};
+use clap::CommandFactory;
+
+use crate::args::{Action, Cli};
+use crate::client::{connect, for_each, open};
+use crate::flags::{Cold, backend_name};
+use crate::supervisor::{self, RunSupervisor};
+use crate::{
+    copy, doctor, egress, exec, forward, nodes, print, processes, sandboxes, secrets, serve, snapshots,
+    templates,
+};
+
+/// Returns the exit code.
+pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSupervisor) -> Result<u8> {
+    let restore = |cold: Cold| Restore { cold: cold.cold, backend: backend_name(backend) };
+    match action {
+        Action::Run { sandbox, exec, command } => {
+            return exec::run(sandboxes::options(sandbox, backend), exec, command).await;
+        }
+        Action::Exec { exec, detach, sandbox, command } => {
+            return exec::exec(&open(&sandbox).await?, exec, command, detach).await;
+        }
+        Action::Shell { process, sandbox } => return exec::shell(&open(&sandbox).await?, process).await,
+        Action::Ps { format, all, sandbox } => processes::ps(&open(&sandbox).await?, all, format).await?,
+        Action::Attach { no_stdin, process } => return processes::attach(process, !no_stdin).await,
+        Action::Logs { follow, process } => processes::logs(process, follow).await?,
+        Action::Kill { signal, process } => processes::kill(process, signal).await?,
+        Action::Stats { format, sandbox } => processes::stats(&open(&sandbox).await?, format).await?,
+        Action::Cp { flags, source, destination } => copy::copy(source, destination, flags).await?,
+        Action::Forward { sandbox, ports } => forward::forward(&sandbox, ports).await?,
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "airlock", &mut script);
+            print::line(String::from_utf8_lossy(&script));
+        }
+        Action::Create { sandbox, env } => {
+            sandboxes::create(sandboxes::options(sandbox, backend), env).await?
+        }
+        Action::Mcp { sandbox, env, limits } => {
+            let mut options = sandboxes::options(sandbox, backend);
+            options.request.env.extend(env);
+            airlock_mcp::serve(|| Box::pin(connect()), options, limits).await?
+        }
+        Action::Ls { format, quiet, label } => sandboxes::list(format, quiet, label).await?,
+        Action::Inspect { format, sandbox } => sandboxes::inspect(sandbox, format).await?,
+        Action::Rm { sandboxes } => {
+            return for_each(sandboxes, async |client, id| client.sandbox_unchecked(&id).remove().await)
+                .await;
+        }
+        Action::Pause { sandboxes } => {
+            return for_each(sandboxes, async |client, id| client.sandbox_unchecked(&id).pause().await).await;
+        }
+        Action::Resume { cold, sandboxes } => {
+            let how = Some(restore(cold));
+            return for_each(sandboxes, async |client, sandbox| {
+                reply_of(client.api().resume(ResumeRequest { sandbox, how: how.clone() }).await)
+            })
+            .await;
+        }
+        Action::Checkpoint { format, name, sandbox } => snapshots::checkpoint(sandbox, name, format).await?,
+        Action::Rollback { cold, sandbox, checkpoint } => {
+            let request = RollbackRequest { sandbox, checkpoint, how: Some(restore(cold)) };
+            reply_of(connect().await?.api().rollback(request).await)?;
+        }
+        Action::Fork { count, cold, no_secrets, source } => {
+            let how = Some(restore(cold));
+            snapshots::fork(ForkRequest { source, count, how, no_secrets, ..Default::default() }).await?
+        }
+        Action::Diff { format, sandbox, checkpoint } => snapshots::diff(sandbox, checkpoint, format).await?,
+        Action::Snapshot(action) => return snapshots::manage(action).await,
+        Action::Egress(action) => egress::manage(action).await?,
+        Action::Secret(action) => return secrets::manage(action).await,
+        Action::Template(action) => return templates::manage(action, backend).await,
+        Action::Serve(flags) => serve::serve(flags, backend_name(backend)).await?,
+        Action::Key(action) => return serve::manage_keys(action).await,
+        Action::Node(action) => nodes::manage(action).await?,
+        Action::Gc { format } => snapshots::collect_garbage(format).await?,
+        Action::Doctor { format } => return doctor::doctor(backend, format),
+        Action::Shutdown => supervisor::shutdown().await?,
+        Action::Events { format } => supervisor::events(format).await?,
+        Action::Metrics => supervisor::metrics().await?,
+        Action::Restart => supervisor::restart().await?,
+        Action::Supervisor { replace } => supervisor::run(replace, run_supervisor).await?,
+        Action::Manual { folder } => {
+            clap_mangen::generate_to(Cli::command(), folder).context("writing the manual")?
+        }
+    }
+    Ok(0)
+}

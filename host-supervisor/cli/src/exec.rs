@@ -1,0 +1,77 @@
+//! `run`, `exec` and `shell`: the commands that start a process.
+
+use std::ffi::OsString;
+
+use airlock_client::internal::reply_of;
+use airlock_client::{Command, Sandbox, SandboxOptions};
+use airlock_common::error::{Result, error};
+use airlock_protocol::host::SandboxRef;
+
+use crate::client::connect;
+use crate::flags::{ExecFlags, ProcessFlags};
+use crate::session::{Role, Session};
+use crate::{print, terminal};
+
+fn command(flags: ExecFlags, argv: Vec<OsString>, detach: bool) -> Result<Command> {
+    let ProcessFlags { user, workdir, env } = flags.process;
+    let mut command =
+        Command::new(argv).user(user.unwrap_or_default()).current_dir(workdir.unwrap_or_default());
+    if flags.tty {
+        if flags.interactive && !detach && !terminal::stdin_is_terminal() {
+            return Err(error!(Invalid, "stdin is not a terminal; use `exec -i`, without -t"));
+        }
+        let (rows, columns) = terminal::size();
+        command = command.terminal(rows, columns);
+    }
+    command = env.iter().fold(command, |command, (name, value)| command.env(name, value));
+    command = flags.timeout.into_iter().fold(command, Command::timeout);
+    command.request.stdin = flags.interactive;
+    Ok(command)
+}
+
+async fn in_foreground(sandbox: &Sandbox, role: Role, command: Command) -> Result<u8> {
+    let session = Session::new(sandbox, role, command.request.stdin)?;
+    session.join(sandbox.spawn(command).await?).await
+}
+
+async fn template_command(sandbox: &Sandbox) -> Result<Vec<Vec<u8>>> {
+    let argv = reply_of(sandbox.api().inspect(SandboxRef { sandbox: sandbox.id().into() }).await)?.command;
+    if argv.is_empty() {
+        return Err(error!(Invalid, "the template has no CMD or ENTRYPOINT; give a command after --"));
+    }
+    Ok(argv.into_iter().map(String::into_bytes).collect())
+}
+
+pub async fn run(options: SandboxOptions, flags: ExecFlags, argv: Vec<OsString>) -> Result<u8> {
+    let mut command = command(flags, argv, false)?;
+    let sandbox = connect().await?.create(options.ephemeral()).await?;
+    let outcome = async {
+        if command.request.argv.is_empty() {
+            command.request.argv = template_command(&sandbox).await?;
+        }
+        in_foreground(&sandbox, Role::Run, command).await
+    }
+    .await;
+    // If this fails, the supervisor still removes the sandbox when the CLI disconnects.
+    if let Ok(removed) = reply_of(sandbox.api().remove(SandboxRef { sandbox: sandbox.id().into() }).await) {
+        crate::egress::note_blocked(&removed);
+    }
+    outcome
+}
+
+pub async fn exec(sandbox: &Sandbox, flags: ExecFlags, argv: Vec<OsString>, detach: bool) -> Result<u8> {
+    let command = command(flags, argv, detach)?;
+    if !detach {
+        return in_foreground(sandbox, Role::Exec, command).await;
+    }
+    let process = sandbox.spawn(command).await?;
+    let id = process.id().to_owned();
+    process.job.leave().await?;
+    print::line(id);
+    Ok(0)
+}
+
+/// With no command, the agent starts the user's login shell.
+pub async fn shell(sandbox: &Sandbox, process: ProcessFlags) -> Result<u8> {
+    exec(sandbox, ExecFlags { interactive: true, tty: true, timeout: None, process }, Vec::new(), false).await
+}

@@ -1,0 +1,100 @@
+//! The commands that make, show and remove sandboxes.
+
+use airlock_client::SandboxOptions;
+use airlock_client::internal::reply_of;
+use airlock_common::config::BackendChoice;
+use airlock_common::error::Result;
+use airlock_common::units;
+use airlock_protocol::host::{self, CreateRequest};
+use serde_json::{Value, json};
+
+use crate::client::connect;
+use crate::flags::{Format, KeyValue, SandboxFlags, backend_name};
+use crate::print;
+
+pub fn options(flags: SandboxFlags, backend: Option<BackendChoice>) -> SandboxOptions {
+    let request = CreateRequest {
+        template: flags.template.unwrap_or_default(),
+        name: flags.name.unwrap_or_default(),
+        backend: backend_name(backend),
+        idle_pause_ms: flags.idle_pause.map_or(0, units::millis),
+        cpus: flags.size.cpus.unwrap_or(0),
+        memory_bytes: flags.size.memory.unwrap_or(0),
+        disk_bytes: flags.size.disk.unwrap_or(0),
+        labels: flags.label.into_iter().collect(),
+        ttl_ms: flags.ttl.map_or(0, units::millis),
+        egress: Some(flags.egress.into_message()),
+        ..CreateRequest::default()
+    };
+    SandboxOptions { request }
+}
+
+pub async fn create(mut options: SandboxOptions, env: Vec<KeyValue>) -> Result<()> {
+    options.request.env.extend(env);
+    print::line(connect().await?.create(options).await?.id());
+    Ok(())
+}
+
+fn to_json(sandbox: &host::Sandbox) -> Value {
+    let egress = sandbox.egress.clone().unwrap_or_default();
+    json!({
+        "id": sandbox.id,
+        "name": print::non_empty(&sandbox.name),
+        "owner": sandbox.owner,
+        "state": sandbox.state,
+        "cause": print::non_empty(&sandbox.cause),
+        "template": sandbox.template,
+        "backend": sandbox.backend,
+        "cpus": sandbox.cpus,
+        "memory_bytes": sandbox.memory_bytes,
+        "disk_bytes": sandbox.disk_bytes,
+        "env": sandbox.env,
+        "allow": egress.allow,
+        "deny": egress.deny,
+        "secrets": egress.secrets,
+        "created": print::timestamp(sandbox.created_unix_ms),
+        "expires": sandbox.expires_unix_ms.map(print::timestamp),
+        "labels": sandbox.labels,
+        "idle_pause_ms": sandbox.idle_pause_ms,
+        "parent": print::non_empty(&sandbox.parent),
+        "disk_path": sandbox.disk_path,
+        "vmm_pid": (sandbox.vmm_pid != 0).then_some(sandbox.vmm_pid),
+    })
+}
+
+pub async fn list(format: Format, quiet: bool, labels: Vec<String>) -> Result<()> {
+    let mut sandboxes = reply_of(connect().await?.api().list(host::ListRequest {}).await)?.sandboxes;
+    sandboxes.retain(|sandbox| {
+        labels.iter().all(|label| match label.split_once('=') {
+            Some((key, value)) => sandbox.labels.get(key).is_some_and(|has| has == value),
+            None => sandbox.labels.contains_key(label),
+        })
+    });
+    if format.json {
+        print::json(sandboxes.iter().map(to_json).collect::<Value>());
+    } else if quiet {
+        sandboxes.iter().for_each(|sandbox| print::line(&sandbox.id));
+    } else {
+        let rows = sandboxes.into_iter().map(|s| {
+            [
+                s.id,
+                s.name,
+                s.state,
+                s.template,
+                s.cpus.to_string(),
+                units::size(s.memory_bytes),
+                print::age(s.created_unix_ms),
+            ]
+        });
+        print::table(["ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED"], rows);
+    }
+    Ok(())
+}
+
+pub async fn inspect(sandbox: String, format: Format) -> Result<()> {
+    print::details(
+        to_json(&reply_of(connect().await?.api().inspect(host::SandboxRef { sandbox }).await)?),
+        format,
+    );
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! The commands that run, watch, replace and stop the supervisor.
+
+use std::pin::Pin;
+
+use airlock_client::daemon;
+use airlock_client::internal::{Connection, reply_of};
+use airlock_common::error::{ErrorKind, Result, from_status};
+use airlock_common::home::Home;
+use airlock_protocol::guest::Empty;
+use airlock_protocol::host::Event;
+use serde_json::json;
+
+use crate::client::connect;
+use crate::flags::Format;
+use crate::print;
+
+/// The binary passes in the supervisor's entry point, so that this crate needn't depend on it.
+pub type RunSupervisor = fn(Home) -> Pin<Box<dyn Future<Output = Result<()>>>>;
+
+pub async fn events(format: Format) -> Result<()> {
+    let mut events = reply_of(connect().await?.api().events(Empty {}).await)?;
+    while let Some(Event { unix_ms, kind, sandbox, owner, detail }) =
+        events.message().await.map_err(from_status)?
+    {
+        let time = print::timestamp(unix_ms);
+        let line = if format.json {
+            let detail = print::non_empty(&detail);
+            json!({"time": time, "kind": kind, "sandbox": sandbox, "owner": owner, "detail": detail})
+                .to_string()
+        } else {
+            format!("{time}  {sandbox}  {kind:12}  {}", detail.lines().next().unwrap_or_default())
+        };
+        if !print::try_line(line.trim_end()) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+pub async fn metrics() -> Result<()> {
+    print::line(reply_of(connect().await?.api().metrics(Empty {}).await)?.text.trim_end());
+    Ok(())
+}
+
+pub async fn restart() -> Result<()> {
+    daemon::stop(&Home::from_env()?).await?;
+    connect().await.map(drop)
+}
+
+/// Runs the supervisor in this process.
+pub async fn run(replace: bool, run_supervisor: RunSupervisor) -> Result<()> {
+    let home = Home::from_env()?;
+    if replace {
+        daemon::stop(&home).await?;
+    }
+    run_supervisor(home).await
+}
+
+/// Returns once the supervisor's process has ended.
+pub async fn shutdown() -> Result<()> {
+    let Some(stream) = daemon::connect(&Home::from_env()?).await? else { return Ok(()) };
+    let process = daemon::process_of(&stream);
+    match reply_of(Connection::over(stream).await?.api().shutdown(Empty {}).await) {
+        Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error),
+        _ => {}
+    }
+    if let Some(process) = process {
+        let _ = process.readable().await;
+    }
+    Ok(())
+}

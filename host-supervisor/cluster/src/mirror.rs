@@ -1,0 +1,172 @@
+//! A copy of all that the cluster keeps in etcd, so that no read waits on the network.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use airlock_common::error::Result;
+use airlock_common::locks::lock;
+use airlock_core::records::SandboxRecord;
+use serde::de::DeserializeOwned;
+
+use super::etcd::{Action, Condition, Etcd, KeyValue};
+
+pub const SANDBOXES: &str = "records/sandbox/";
+
+pub struct Mirror {
+    pub(super) etcd: Etcd,
+    replica: Mutex<Replica>,
+}
+
+/// Changes come by the watch, in order, and sooner by this node's own reads and writes.
+#[derive(Default)]
+struct Replica {
+    entries: BTreeMap<String, Entry>,
+    /// Every change up to this revision is here.
+    revision: i64,
+}
+
+struct Entry {
+    value: Option<String>,
+    /// A record is parsed once, since each request looks at one and each placement at all.
+    sandbox: Option<Arc<SandboxRecord>>,
+    modified: i64,
+    /// The revision that this is known to be true at.
+    known_at: i64,
+}
+
+impl Replica {
+    fn update(&mut self, KeyValue { key, value, modified }: KeyValue, known_at: i64) {
+        if known_at <= self.revision || self.entries.get(&key).is_some_and(|entry| entry.known_at > known_at)
+        {
+            return;
+        }
+        let sandbox = value
+            .as_deref()
+            .filter(|_| key.starts_with(SANDBOXES))
+            .and_then(|json| serde_json::from_str(json).ok());
+        // A deletion is remembered until the watch gets there, so that it can't bring the old value back.
+        if value.is_some() || self.entries.contains_key(&key) {
+            self.entries.insert(key, Entry { value, sandbox: sandbox.map(Arc::new), modified, known_at });
+        }
+    }
+
+    fn follow(&mut self, changes: Vec<KeyValue>) {
+        let last = changes.last().map_or(self.revision, |change| change.modified);
+        for change in changes {
+            let key = change.key.clone();
+            let at = change.modified;
+            let is_deletion = change.value.is_none();
+            self.update(change, at);
+            if is_deletion && self.entries.get(&key).is_some_and(|entry| entry.value.is_none()) {
+                self.entries.remove(&key);
+            }
+        }
+        self.revision = last;
+    }
+
+    fn under(&self, prefix: &str) -> impl Iterator<Item = &Entry> {
+        self.entries
+            .range(prefix.to_owned()..)
+            .take_while(move |(key, _)| key.starts_with(prefix))
+            .map(|(_, entry)| entry)
+    }
+}
+
+impl Mirror {
+    pub fn new(etcd: Etcd) -> Self {
+        Self { etcd, replica: Mutex::default() }
+    }
+
+    /// Also returns the revision of its last change, which is zero if it is absent.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> (Option<T>, i64) {
+        match lock(&self.replica).entries.get(key) {
+            Some(Entry { value: Some(json), modified, .. }) => (serde_json::from_str(json).ok(), *modified),
+            _ => (None, 0),
+        }
+    }
+
+    pub fn under(&self, prefix: &str) -> Vec<String> {
+        lock(&self.replica).under(prefix).filter_map(|entry| entry.value.clone()).collect()
+    }
+
+    pub fn sandbox(&self, id: &str) -> Option<(Arc<SandboxRecord>, i64)> {
+        lock(&self.replica)
+            .entries
+            .get(&format!("{SANDBOXES}{id}"))
+            .and_then(|entry| Some((entry.sandbox.clone()?, entry.modified)))
+    }
+
+    pub fn sandboxes(&self) -> Vec<Arc<SandboxRecord>> {
+        lock(&self.replica).under(SANDBOXES).filter_map(|entry| entry.sandbox.clone()).collect()
+    }
+
+    /// Brings one key up to date now.
+    pub async fn refresh(&self, key: &str) -> Result<()> {
+        let (mut found, revision) = self.etcd.read(Some(key)).await?;
+        lock(&self.replica)
+            .update(found.pop().unwrap_or(KeyValue { key: key.into(), value: None, modified: 0 }), revision);
+        Ok(())
+    }
+
+    /// Returns whether the conditions held.
+    pub async fn transact(&self, conditions: &[Condition], actions: Vec<Action>) -> Result<bool> {
+        let Some(modified) = self.etcd.transact(conditions, &actions).await? else { return Ok(false) };
+        let mut replica = lock(&self.replica);
+        for action in actions {
+            let (key, value) = match action {
+                Action::Put(key, value, _) => (key, Some(value)),
+                Action::Delete(key) => (key, None),
+            };
+            replica.update(KeyValue { key, value, modified }, modified);
+        }
+        Ok(true)
+    }
+
+    /// Reads everything again. No watch may be running.
+    pub async fn load(&self) -> Result<()> {
+        let (pairs, revision) = self.etcd.read(None).await?;
+        let mut replica = lock(&self.replica);
+        replica.entries.retain(|_, entry| entry.known_at > revision);
+        replica.revision = 0;
+        pairs.into_iter().for_each(|pair| replica.update(pair, revision));
+        replica.revision = revision;
+        Ok(())
+    }
+
+    /// Keeps the copy up to date until that fails, and tells which keys have changed.
+    pub async fn follow(&self, changed: impl Fn(&[String])) -> Result<std::convert::Infallible> {
+        let revision = lock(&self.replica).revision;
+        let take = |changes: Vec<KeyValue>| {
+            let keys: Vec<String> = changes.iter().map(|change| change.key.clone()).collect();
+            lock(&self.replica).follow(changes);
+            changed(&keys);
+        };
+        self.etcd.watch(revision, take).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(10), cases: 2000, ..Default::default() })]
+
+        /// One key is put and deleted. Reads of any revision arrive at any time, between the watch's events.
+        #[test]
+        fn late_reads_leave_nothing_stale(history in prop::collection::vec((any::<bool>(), prop::option::of(0..12usize)), 1..12)) {
+            let at = |index: usize| KeyValue { key: "k".into(), value: history[index].0.then(|| index.to_string()), modified: index as i64 + 1 };
+            let mut replica = Replica::default();
+            for (index, (_, read)) in history.iter().enumerate() {
+                replica.follow(vec![at(index)]);
+                if let Some(read) = read.filter(|&read| read < history.len()) {
+                    replica.update(at(read), read as i64 + 1);
+                }
+            }
+            prop_assert_eq!(replica.entries.get("k").map(|entry| entry.value.clone()), at(history.len() - 1).value.map(Some));
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Puts images and sandboxes' files into the bucket, fetches them, and collects its garbage.
+//!
+//! An upload begins by pinning, in etcd, its own objects, its base and its image. It ends with a record that
+//! is written only if the pin still stands. The collector lists the bucket first and reads etcd after, so all
+//! that it lists is by then pinned, recorded or abandoned.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use airlock_common::error::{Context, Result, error};
+use airlock_common::home::{Folder, Home};
+use airlock_common::ids;
+use airlock_common::locks::lock;
+use airlock_common::task::blocking;
+use airlock_core::image;
+use airlock_core::records::{SandboxRecord, SnapshotRecord, TemplateRecord, Upload};
+use airlock_core::remote::{RemoteStorage, UploadGuard, Uploaded};
+use airlock_core::store::Record;
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::bucket::{Bucket, Manifest};
+use super::etcd::{Action, Condition, KeyValue};
+use super::records::{SharedRecords, pin_key, record_key};
+
+const IMAGES: &str = "images/";
+/// Each pin rewrites its image's key here, which tells a collector that the image is wanted again.
+const WANTED: &str = "wanted/";
+
+#[derive(Serialize, Deserialize)]
+struct Pinned {
+    image: String,
+    base: Option<String>,
+}
+
+pub struct Storage {
+    home: Home,
+    records: Arc<SharedRecords>,
+    bucket: Bucket,
+    /// Fetches take turns, so that two requests for one thing fetch it once.
+    fetching: tokio::sync::Mutex<()>,
+}
+
+/// It must be held until a record names what was uploaded.
+struct Pin {
+    records: Arc<SharedRecords>,
+    upload: String,
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let records = self.records.clone();
+        let key = pin_key(&self.upload);
+        lock(&records.uploads).remove(&self.upload);
+        // If this fails, it goes with the lease.
+        tokio::spawn(async move { records.mirror.transact(&[], vec![Action::Delete(key)]).await });
+    }
+}
+
+impl Storage {
+    pub fn new(home: Home, records: Arc<SharedRecords>, bucket: Bucket) -> Self {
+        Self { home, records, bucket, fetching: Default::default() }
+    }
+
+    /// Returns the manifest's name, and the bytes that were sent.
+    async fn send(
+        &self,
+        pin: &Pin,
+        files: Vec<(&'static str, PathBuf)>,
+        base: Manifest,
+    ) -> Result<(String, u64)> {
+        let bucket = self.bucket.clone();
+        let upload = pin.upload.clone();
+        blocking(move || bucket.upload(&upload, &files, &base)).await
+    }
+
+    /// Begins an upload, and sees that the bucket has its image.
+    async fn pin(&self, pinned: Pinned, conditions: Vec<Condition>) -> Result<Pin> {
+        let pin = Pin { records: self.records.clone(), upload: ids::new() };
+        let records = &self.records;
+        let image = &pinned.image;
+        lock(&records.uploads).insert(pin.upload.clone());
+        let put = Action::Put(pin_key(&pin.upload), json!(pinned).to_string(), records.lease.load(SeqCst));
+        records
+            .write(conditions, vec![put, Action::Put(format!("{WANTED}{image}"), String::new(), 0)])
+            .await?;
+        if self.manifest_of_image(image).await?.is_none() {
+            let folder = self.home.entry(Folder::Images, image);
+            let key = format!("{IMAGES}{image}");
+            let (manifest, _) = self
+                .send(&pin, image::FILES.map(|name| (name, folder.join(name))).into(), Manifest::default())
+                .await?;
+            // Another node may have been quicker.
+            let conditions =
+                vec![Condition::Exists(pin_key(&pin.upload)), Condition::Modified(key.clone(), 0)];
+            records.try_write(conditions, vec![Action::Put(key, json!(manifest).to_string(), 0)]).await?;
+        }
+        Ok(pin)
+    }
+
+    async fn manifest_of_image(&self, image: &str) -> Result<Option<String>> {
+        let mirror = &self.records.mirror;
+        let key = format!("{IMAGES}{image}");
+        mirror.refresh(&key).await.map(|()| mirror.get(&key).0)
+    }
+
+    /// Fetches a snapshot's or an image's folder, unless it is here. `keep` moves it into its place.
+    async fn fetch(
+        &self,
+        folder: &Path,
+        manifest: impl Future<Output = Result<String>>,
+        keep: impl FnOnce(&Path) -> std::io::Result<()>,
+    ) -> Result<()> {
+        if folder.exists() {
+            return Ok(());
+        }
+        let _fetching = self.fetching.lock().await;
+        let scratch = self.home.scratch()?;
+        if !folder.exists() {
+            self.download(&manifest.await?, scratch.path()).await?;
+            tokio::task::block_in_place(|| keep(scratch.path())).context("saving what the bucket gave")?;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl RemoteStorage for Storage {
+    async fn upload_image(&self, image: &str) -> Result<UploadGuard> {
+        Ok(Box::new(self.pin(Pinned { image: image.into(), base: None }, Vec::new()).await?))
+    }
+
+    fn last_upload(&self, sandbox: &str) -> Option<Upload> {
+        self.records.mirror.sandbox(sandbox)?.0.last_upload().cloned()
+    }
+
+    async fn upload(&self, sandbox: &SandboxRecord, files: Vec<(&'static str, PathBuf)>) -> Result<Uploaded> {
+        self.records.fence.check()?;
+        let (recorded, modified) = self
+            .records
+            .mirror
+            .sandbox(&sandbox.id)
+            .ok_or_else(|| error!(NotFound, "sandbox {} was removed", sandbox.id))?;
+        let base = recorded.last_upload().map(|upload| upload.manifest.clone());
+        let still_recorded = Condition::Modified(record_key(SandboxRecord::KIND, &sandbox.id), modified);
+        let pin = self
+            .pin(Pinned { image: sandbox.setup.image.clone(), base: base.clone() }, vec![still_recorded])
+            .await?;
+        let base = match base {
+            Some(base) => self.bucket.manifest(&base).await?,
+            None => Manifest::default(),
+        };
+        let (manifest, bytes_sent) = self.send(&pin, files, base).await?;
+        Ok(Uploaded { guard: Box::new(pin), manifest, bytes_sent })
+    }
+
+    async fn download(&self, manifest: &str, folder: &Path) -> Result<()> {
+        let bucket = self.bucket.clone();
+        let manifest = self.bucket.manifest(manifest).await?;
+        let folder = folder.to_owned();
+        blocking(move || bucket.download(&manifest, &folder)).await
+    }
+
+    async fn fetch_image(&self, image: &str) -> Result<()> {
+        let manifest = async {
+            self.manifest_of_image(image)
+                .await?
+                .ok_or_else(|| error!(NotFound, "the bucket has no image {image}"))
+        };
+        self.fetch(&self.home.entry(Folder::Images, image), manifest, |fetched| {
+            image::add(&self.home, fetched).map(drop)
+        })
+        .await
+    }
+
+    async fn fetch_snapshot(&self, manifest: &str, folder: &Path) -> Result<()> {
+        self.fetch(folder, async { Ok(manifest.into()) }, |fetched| {
+            airlock_common::files::commit(fetched, folder)
+        })
+        .await
+    }
+
+    async fn collect_garbage(&self) -> Result<u64> {
+        let objects = self.bucket.list().await?;
+        let (pairs, _) = self.records.mirror.etcd.read(None).await?;
+        let Roots { uploads, images, mut manifests } = Roots::of(&pairs)?;
+        for (image, KeyValue { key, value, modified }) in under(&pairs, IMAGES) {
+            let wanted = format!("{WANTED}{image}");
+            let wanted_at = pairs.iter().find(|pair| pair.key == wanted).map_or(0, |pair| pair.modified);
+            let unchanged = vec![
+                Condition::Modified(key.clone(), *modified),
+                Condition::Modified(wanted.clone(), wanted_at),
+            ];
+            if images.contains(image)
+                || !self
+                    .records
+                    .try_write(unchanged, vec![Action::Delete(key.clone()), Action::Delete(wanted)])
+                    .await?
+            {
+                manifests.insert(serde_json::from_str(value.as_deref().unwrap_or_default()).context(key)?);
+            }
+        }
+        let mut needed = manifests.clone();
+        for manifest in &manifests {
+            needed.extend(self.bucket.manifest(manifest).await?.packs);
+        }
+        let mut freed = 0;
+        for (object, size) in objects {
+            if !needed.contains(&object) && !uploads.contains(object.split('/').next().unwrap_or_default()) {
+                freed += self.bucket.delete(&object).await.map(|()| size)?;
+            }
+        }
+        Ok(freed)
+    }
+}
+
+fn under<'a>(pairs: &'a [KeyValue], prefix: &str) -> impl Iterator<Item = (&'a str, &'a KeyValue)> {
+    pairs.iter().filter_map(move |pair| Some((pair.key.strip_prefix(prefix)?, pair)))
+}
+
+#[derive(Default)]
+struct Roots {
+    uploads: HashSet<String>,
+    images: HashSet<String>,
+    manifests: HashSet<String>,
+}
+
+impl Roots {
+    /// A record that can't be read fails it, since that might name anything.
+    fn of(pairs: &[KeyValue]) -> Result<Self> {
+        fn parsed<T: serde::de::DeserializeOwned>(pairs: &[KeyValue], prefix: &str) -> Result<Vec<T>> {
+            under(pairs, prefix)
+                .map(|(_, pair)| {
+                    serde_json::from_str(pair.value.as_deref().unwrap_or_default()).context(&pair.key)
+                })
+                .collect()
+        }
+        let mut roots = Self {
+            uploads: under(pairs, &pin_key("")).map(|(upload, _)| upload.into()).collect(),
+            ..Self::default()
+        };
+        let mut add = |image: &str, manifest: Option<&String>| {
+            roots.images.insert(image.into());
+            roots.manifests.extend(manifest.cloned());
+        };
+        for pin in parsed::<Pinned>(pairs, &pin_key(""))? {
+            add(&pin.image, pin.base.as_ref());
+        }
+        for template in parsed::<TemplateRecord>(pairs, &record_key(TemplateRecord::KIND, ""))? {
+            add(&template.image, None);
+        }
+        for snapshot in parsed::<SnapshotRecord>(pairs, &record_key(SnapshotRecord::KIND, ""))? {
+            add(&snapshot.setup.image, snapshot.manifest.as_ref());
+        }
+        for sandbox in parsed::<SandboxRecord>(pairs, &record_key(SandboxRecord::KIND, ""))? {
+            add(&sandbox.setup.image, None);
+            sandbox.last_upload().iter().for_each(|upload| add(&upload.image, Some(&upload.manifest)));
+        }
+        Ok(roots)
+    }
+}

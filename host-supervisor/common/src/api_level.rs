@@ -1,0 +1,24 @@
+//! Keeps a client from a supervisor that would ignore part of its request. Older clients always work.
+
+use tonic::{Request, Status};
+
+/// This is raised whenever a request gains a field or the service a method.
+const LEVEL: u32 = 1;
+const HEADER: &str = "airlock-api-level";
+
+pub fn declare(mut request: Request<()>) -> Result<Request<()>, Status> {
+    request.metadata_mut().insert(HEADER, LEVEL.into());
+    Ok(request)
+}
+
+pub fn check(request: Request<()>) -> Result<Request<()>, Status> {
+    let level = request.metadata().get(HEADER).and_then(|level| level.to_str().ok()?.parse().ok());
+    if level.is_some_and(|level: u32| level > LEVEL) {
+        return Err(Status::failed_precondition(concat!(
+            "the supervisor, version ",
+            env!("CARGO_PKG_VERSION"),
+            ", is older than this client; `airlock restart` replaces it, and sandboxes keep running"
+        )));
+    }
+    Ok(request)
+}

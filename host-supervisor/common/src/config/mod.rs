@@ -1,0 +1,258 @@
+//! `config.toml`. It is read again for each create, so a change needs no restart.
+
+mod amounts;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+use serde::Deserialize;
+use toml::de::DeTable;
+
+pub use self::amounts::{Bytes, Time};
+use crate::error::{Context, Result, error};
+use crate::home::Home;
+use crate::units::{GIB, MIB};
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub backend: BackendChoice,
+    pub vm_uids: Uids,
+    pub firecracker: Firecracker,
+    pub qemu: Qemu,
+    pub debian: Debian,
+    pub egress: Egress,
+    pub registry: Registry,
+    pub pool: Pool,
+    pub limits: Limits,
+    /// These are by owner. Each key that an owner's table lacks comes from the one named `default`.
+    pub quota: BTreeMap<String, Quota>,
+    pub monitor: Monitor,
+    pub cluster: Option<Cluster>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum BackendChoice {
+    /// Firecracker if KVM can run a guest, else QEMU
+    #[default]
+    Auto,
+    Firecracker,
+    /// Software emulation, which does not promise isolation
+    Qemu,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Cluster {
+    pub node: String,
+    /// Where other nodes reach this one.
+    pub listen: SocketAddr,
+    /// Tells clusters apart that share an etcd or a bucket.
+    pub name: Option<String>,
+    pub lease: Option<Time>,
+    pub etcd: Etcd,
+    pub bucket: Bucket,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Etcd {
+    pub endpoints: Vec<String>,
+    pub ca_file: Option<PathBuf>,
+    /// A client certificate and its key.
+    pub identity_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Bucket {
+    pub name: String,
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    pub access_key: Option<String>,
+    pub secret_key: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pool {
+    /// What all spares may hold of their own.
+    pub memory: Bytes,
+    /// This counts for each template and size.
+    pub spares: usize,
+    pub idle: Time,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self { memory: Bytes(GIB), spares: 16, idle: Time(Duration::from_secs(300)) }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// The sum of the running guests' sizes.
+    pub memory: Option<Bytes>,
+    pub free_memory: Bytes,
+    pub free_disk: Bytes,
+    /// These two are for each VM, in a second. Zero means no limit.
+    pub disk_rate: Bytes,
+    pub disk_operations: u32,
+    pub hang_after: Time,
+    /// A folder of cgroup v2 that has been delegated to the supervisor's user.
+    pub cgroup: Option<PathBuf>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            memory: None,
+            free_memory: Bytes(256 * MIB),
+            free_disk: Bytes(256 * MIB),
+            disk_rate: Bytes(512 * MIB),
+            disk_operations: 20_000,
+            hang_after: Time(Duration::from_secs(60)),
+            cgroup: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Quota {
+    pub sandboxes: Option<u64>,
+    pub snapshots: Option<u64>,
+    pub cpus: Option<u64>,
+    pub memory: Option<Bytes>,
+    pub disk: Option<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Monitor {
+    pub listen: Option<SocketAddr>,
+}
+
+/// The user ids that VMMs get when the supervisor is root.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Uids {
+    pub first: std::num::NonZeroU32,
+    pub count: std::num::NonZeroU32,
+}
+
+impl Default for Uids {
+    /// These ids are above the ranges that accounts, /etc/subuid and systemd's containers draw from.
+    fn default() -> Self {
+        const {
+            Self {
+                first: std::num::NonZeroU32::new(0x7100_0000).unwrap(),
+                count: std::num::NonZeroU32::new(1 << 24).unwrap(),
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Firecracker {
+    pub binary: Option<PathBuf>,
+    pub jailer: Option<PathBuf>,
+    pub url: Option<String>,
+    pub sha256: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Qemu {
+    pub binary: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Debian {
+    pub mirror: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Registry {
+    pub ca_files: Vec<PathBuf>,
+    pub plain_http: Vec<String>,
+}
+
+/// The gateway checks these further.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Egress {
+    pub ca_files: Vec<PathBuf>,
+    pub deny: Vec<String>,
+    pub private: Vec<String>,
+    pub plain: Vec<String>,
+    pub dns: Vec<String>,
+    pub proxy: Option<String>,
+    pub hosts: BTreeMap<String, String>,
+    pub profiles: BTreeMap<String, Vec<String>>,
+}
+
+impl Config {
+    pub fn path(home: &Home) -> PathBuf {
+        home.path().join("config.toml")
+    }
+
+    pub fn load(home: &Home) -> Result<Self> {
+        let path = Self::path(home);
+        let text = match fs::read_to_string(&path) {
+            Err(missing) if missing.kind() == io::ErrorKind::NotFound => String::new(),
+            text => text.context(format_args!("reading {} as UTF-8 text", path.display()))?,
+        };
+        let mut config: Self = toml::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|cause| error!(Invalid, "{}: {}", path.display(), cause.to_string().trim_end()))?;
+        for binary in
+            [&mut config.firecracker.binary, &mut config.firecracker.jailer, &mut config.qemu.binary]
+        {
+            *binary = binary.take().map(|relative| home.path().join(relative));
+        }
+        Ok(config)
+    }
+
+    pub fn quota_of(&self, owner: &str) -> Quota {
+        const DEFAULT_COUNT: Option<u64> = Some(1024);
+        let [own, default] = [owner, "default"].map(|name| self.quota.get(name).copied().unwrap_or_default());
+        Quota {
+            sandboxes: own.sandboxes.or(default.sandboxes).or(DEFAULT_COUNT),
+            snapshots: own.snapshots.or(default.snapshots).or(DEFAULT_COUNT),
+            cpus: own.cpus.or(default.cpus),
+            memory: own.memory.or(default.memory),
+            disk: own.disk.or(default.disk),
+        }
+    }
+}
+
+/// Names a key with its line, for an error that is found after parsing.
+pub struct Place<'a>(pub &'a Home, pub &'a [&'a str]);
+
+impl Place<'_> {
+    fn line(&self) -> Option<usize> {
+        let text = fs::read_to_string(Config::path(self.0)).ok()?;
+        let text = text.trim_start_matches('\u{feff}');
+        let root = DeTable::parse(text).ok()?;
+        let (last, tables) = self.1.split_last()?;
+        let table =
+            tables.iter().try_fold(root.get_ref(), |table, name| table.get(*name)?.get_ref().as_table())?;
+        Some(text[..table.get(*last)?.span().start].matches('\n').count() + 1)
+    }
+}
+
+impl fmt::Display for Place<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let line = self.line().map(|line| format!(", line {line}")).unwrap_or_default();
+        write!(f, "{}{line}: {}", Config::path(self.0).display(), self.1.join("."))
+    }
+}

@@ -1,0 +1,11 @@
+//! The host's side of the control link. The link may break at any time, and the guest may lie.
+
+#[cfg(test)]
+mod hostile_agent_tests;
+mod link;
+mod position;
+mod relay;
+
+pub use self::link::{Guest, check_size};
+pub(crate) use self::link::{identity, within};
+pub use self::relay::relay;

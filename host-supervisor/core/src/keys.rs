@@ -1,0 +1,112 @@
+//! Who may use the HTTP API: keys, of which only hashes are stored, and the tokens of their sandboxes.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use airlock_common::error::{Result, error};
+use airlock_common::home::Home;
+use airlock_common::ids::{self, Named};
+use airlock_common::locks::lock;
+use airlock_common::refusal::Refusal;
+use airlock_common::{OPERATOR, key_files, units};
+use aws_lc_rs::{constant_time, hmac};
+use sha2::{Digest, Sha256};
+
+use crate::records::KeyRecord;
+use crate::store::Store;
+
+pub struct Keys {
+    store: Arc<Store>,
+    signer: hmac::Key,
+    by_hash: Mutex<HashMap<String, KeyRecord>>,
+}
+
+impl Named for KeyRecord {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn name(&self) -> &str {
+        ""
+    }
+}
+
+/// A key has 160 random bits, so a quick hash is enough.
+fn hash(key: &str) -> String {
+    hex::encode(Sha256::digest(key))
+}
+
+pub fn constant_time_eq(given: &str, expected: &str) -> bool {
+    constant_time::verify_slices_are_equal(given.as_bytes(), expected.as_bytes()).is_ok()
+}
+
+impl Keys {
+    pub(crate) fn load(home: &Home, store: Arc<Store>) -> Result<Self> {
+        let secret = key_files::load_or_create(home, "tokens.key", || Ok(ids::random::<32>().into()))?;
+        if secret.len() < 32 {
+            return Err(error!(
+                Invalid,
+                "keys/tokens.key in {} is damaged; delete it to get new tokens",
+                home.path().display()
+            ));
+        }
+        let keys =
+            Self { store, signer: hmac::Key::new(hmac::HMAC_SHA256, &secret), by_hash: Mutex::default() };
+        keys.reload().map(|()| keys)
+    }
+
+    pub(crate) fn reload(&self) -> Result<()> {
+        let mut all = self.all();
+        *all = self.store.all::<KeyRecord>()?.into_iter().map(|key| (key.hash.clone(), key)).collect();
+        Ok(())
+    }
+
+    fn all(&self) -> MutexGuard<'_, HashMap<String, KeyRecord>> {
+        lock(&self.by_hash)
+    }
+
+    /// Returns the key itself, which can't be had again. With no `owner`, the key is its own owner.
+    pub async fn create(&self, owner: &str) -> Result<(KeyRecord, String)> {
+        let id = ids::new();
+        let key = format!("e2b_{}", hex::encode(ids::random::<20>()));
+        let owner = if owner.is_empty() { id.clone() } else { owner.into() };
+        ids::check_name(&owner)?;
+        if owner == OPERATOR {
+            return Err(error!(Invalid, "no key can act as {OPERATOR:?}; choose another owner"));
+        }
+        let record = KeyRecord { id, owner, hash: hash(&key), created_ms: units::now_ms() };
+        self.store.put(&record).await?;
+        self.store.sync()?;
+        self.all().insert(record.hash.clone(), record.clone());
+        Ok((record, key))
+    }
+
+    /// The oldest comes first.
+    pub fn list(&self) -> Vec<KeyRecord> {
+        let mut keys: Vec<_> = self.all().values().cloned().collect();
+        keys.sort_by_key(|key| key.created_ms);
+        keys
+    }
+
+    pub async fn remove(&self, wanted: &str) -> Result<KeyRecord> {
+        let found = ids::find(wanted, self.all().values())?.cloned();
+        let key = found.ok_or_else(|| Refusal::NoKey.into_error())?;
+        self.store.delete(&key).await?;
+        self.all().remove(&key.hash);
+        self.store.sync().map(|()| key)
+    }
+
+    pub fn owner_of(&self, key: &str) -> Option<String> {
+        self.all().get(&hash(key)).map(|key| key.owner.clone())
+    }
+
+    /// An owner's tokens work only while it has a key. The operator never has one.
+    pub fn has_key(&self, owner: &str) -> bool {
+        self.all().values().any(|key| key.owner == owner)
+    }
+
+    /// A token for one purpose. It follows from its subject, so it is not stored, and a fork's differs.
+    pub fn token(&self, purpose: &str, subject: &str) -> String {
+        hex::encode(hmac::sign(&self.signer, format!("{purpose}\0{subject}").as_bytes()))
+    }
+}

@@ -1,0 +1,41 @@
+//! The files in a sandbox's folder, and in a snapshot's.
+
+use std::fs;
+use std::path::PathBuf;
+
+use airlock_common::files;
+use airlock_common::home::{Folder, Home};
+use airlock_egress::audit::LOG_FILES;
+
+use crate::records::{SandboxRecord, State};
+
+pub(crate) const DISK_FILE: &str = "disk";
+/// The table of the synthetic IPs that the guest was given.
+pub(crate) const NAMES_FILE: &str = "names";
+
+pub fn disk_path(home: &Home, record: &SandboxRecord) -> PathBuf {
+    home.entry(Folder::Sandboxes, &record.id).join(&record.disk)
+}
+
+/// A rollback switches to another table of names, as it does to another disk.
+pub(crate) fn names_path(home: &Home, record: &SandboxRecord) -> PathBuf {
+    disk_path(home, record).with_extension(NAMES_FILE)
+}
+
+/// Removes whatever the record does not name from a sandbox's folder.
+pub(crate) fn remove_stale_files(home: &Home, record: &SandboxRecord) {
+    let memory = match &record.state {
+        State::Paused { folder, .. } => folder.as_deref().unwrap_or_default(),
+        _ => "",
+    };
+    for entry in fs::read_dir(home.entry(Folder::Sandboxes, &record.id)).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let is_needed = name == *record.disk
+            || name == memory
+            || entry.path() == names_path(home, record)
+            || LOG_FILES.iter().any(|log| name == *log);
+        if !is_needed && fs::remove_file(entry.path()).is_err() {
+            files::discard(&entry.path());
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! The core that every front end adapts. Its items are internal to Airlock.
+//!
+//! The modules are layers, and each imports only from those on earlier rows:
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | [`records`], [`store`], [`remote`], [`layout`], [`image`] | What is stored, and where |
+//! | [`guest`], `live_vm`, [`launcher`] | One VM and its agent |
+//! | [`admission`], [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
+//! | [`snapshot`], [`template`], `pool` | What sandboxes start from |
+//! | [`sandbox`] | One task for each sandbox |
+//! | [`supervisor`] | All of this host's sandboxes, as the operator sees them |
+//! | [`cluster`], [`tenant`] | One owner's things, on whichever node they are |
+
+pub mod admission;
+pub mod cluster;
+#[cfg(test)]
+mod fixtures;
+#[cfg(test)]
+mod format_tests;
+pub mod guest;
+pub mod image;
+pub mod keys;
+pub mod launcher;
+pub mod layout;
+mod live_vm;
+pub mod monitor;
+mod pool;
+pub mod records;
+pub mod remote;
+pub mod sandbox;
+pub mod secrets;
+pub mod snapshot;
+pub mod store;
+pub mod supervisor;
+pub mod template;
+pub mod tenant;

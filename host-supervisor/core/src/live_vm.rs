@@ -1,0 +1,117 @@
+//! A VM together with its agent and its network.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use airlock_common::crash;
+use airlock_common::error::{Error, Result};
+use airlock_common::home::Home;
+use airlock_common::link::Io;
+use airlock_egress::{Egress, Network};
+use airlock_protocol::guest::{QuiesceRequest, WakeRequest};
+use airlock_vmm::{Capture, Vm};
+
+use crate::guest::{self, Guest};
+use crate::layout::names_path;
+use crate::records::{SandboxRecord, SaveInfo};
+
+/// This is generous, because the Firecracker lane boots under two layers of emulation.
+pub const BOOT_DEADLINE: Duration = Duration::from_secs(180);
+const QUIESCE_DEADLINE: Duration = Duration::from_secs(20);
+
+pub struct LiveVm {
+    pub vm: Vm,
+    pub guest: Arc<Guest>,
+    network: Option<Network>,
+    unused_net_link: Option<Box<dyn Io>>,
+}
+
+impl LiveVm {
+    pub fn new(vm: Vm) -> Self {
+        Self { guest: Arc::new(Guest::new(vm.dialer())), vm, network: None, unused_net_link: None }
+    }
+
+    /// Gives the guest the sandbox's identity, lets its workload run, and connects it to the gateway.
+    pub async fn bind(
+        &mut self,
+        home: &Home,
+        record: &SandboxRecord,
+        egress: &Arc<Egress>,
+        adopted: bool,
+    ) -> Result<()> {
+        let identity = Some(guest::identity(&record.id, &record.machine_id, egress.ca_certificate()));
+        let wake = WakeRequest { identity, adopted, ..WakeRequest::default() };
+        let woken = self.vm.while_alive(self.guest.wake(wake, BOOT_DEADLINE)).await;
+        // Until the link is up, the guest's packets wait in its device.
+        self.connect(egress, names_path(home, record));
+        woken
+    }
+
+    pub fn connect(&mut self, egress: &Arc<Egress>, names: PathBuf) {
+        let dialer = self.vm.net_dialer();
+        let unused = self.unused_net_link.take();
+        self.network = Some(Network::start(egress.clone(), names, dialer, unused));
+    }
+
+    /// Opens the next network's link now. The guest sends nothing on it until that network starts.
+    pub async fn dial_ahead(&mut self) {
+        self.disconnect().await;
+        self.unused_net_link = Network::dial(&self.vm.net_dialer()).await;
+    }
+
+    /// Ends every connection.
+    pub async fn disconnect(&mut self) {
+        if let Some(network) = self.network.take() {
+            network.end().await;
+        }
+    }
+
+    /// Whoever is using the guest gets `reason` as an error.
+    pub async fn end(self, reason: Error) {
+        self.guest.close(reason);
+        self.destroy().await;
+    }
+
+    /// Whoever is using the guest waits until it is closed.
+    pub async fn destroy(mut self) -> Arc<Guest> {
+        self.disconnect().await;
+        self.vm.destroy().await;
+        self.guest
+    }
+
+    /// Stops the guest, and takes what has changed in its memory. Success or not, it stays stopped.
+    pub async fn stop(&self) -> Result<(Capture, SaveInfo)> {
+        self.guest.hold();
+        let quiet = self
+            .vm
+            .while_alive(self.guest.quiesce(QuiesceRequest { template: false }, QUIESCE_DEADLINE))
+            .await;
+        if let Err(error) = &quiet {
+            tracing::warn!(vm = self.vm.metadata.id, "the snapshot will be only crash-consistent: {error}");
+        }
+        self.guest.disconnect().await;
+        if let Some(network) = &self.network {
+            network.hold().await;
+        }
+        crash::point("snapshot.quiesced");
+        let capture = self.vm.capture().await?;
+        crash::point("snapshot.captured");
+        Ok((capture, SaveInfo { build: self.vm.metadata.build.clone(), quiesced: quiet.is_ok() }))
+    }
+
+    /// Undoes `stop`, whether or not that `captured` the guest. It fails only if the CPUs stay stopped.
+    pub async fn resume(&self, captured: bool) -> Result<()> {
+        if !captured || self.vm.resume().await.is_err() {
+            self.vm.recover().await?;
+            self.vm.resume().await?;
+        }
+        // An agent that does not answer now is woken by its own watchdog.
+        if let Err(error) = self.vm.while_alive(self.guest.wake(Default::default(), BOOT_DEADLINE)).await {
+            tracing::warn!(vm = self.vm.metadata.id, "waking the guest after a snapshot: {error}");
+        }
+        self.guest.release();
+        self.network.iter().for_each(Network::release);
+        Ok(())
+    }
+}

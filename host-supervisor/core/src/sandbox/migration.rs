@@ -1,0 +1,99 @@
+//! A cluster's sandbox: its files go to the bucket, and it may go to another node.
+
+use std::fs;
+use std::path::Path;
+
+use airlock_common::error::{Context, Result, error};
+use airlock_common::files;
+use airlock_vmm::{MEMORY_FILE, STATE_FILE};
+use tokio::task::block_in_place;
+
+use super::task::SandboxTask;
+use crate::layout::{DISK_FILE, NAMES_FILE, disk_path, names_path};
+use crate::records::{SandboxRecord, SaveInfo, State, Upload};
+use crate::remote::{UploadGuard, Uploaded};
+
+impl SandboxTask {
+    /// Puts a disk, and the memory in a folder, into the bucket, and names them in `next`. The result must be
+    /// held until that is committed. For a sandbox that is no cluster's, it does nothing.
+    pub(super) async fn upload(
+        &self,
+        next: &mut SandboxRecord,
+        disk: &Path,
+        memory: Option<&Path>,
+        saved: Option<&SaveInfo>,
+    ) -> Result<Option<UploadGuard>> {
+        let Some(storage) = self.deps.storage.as_ref().filter(|_| next.placement.is_some()) else {
+            return Ok(None);
+        };
+        let mut files = vec![(DISK_FILE, disk.to_owned())];
+        files.extend(
+            memory
+                .into_iter()
+                .flat_map(|folder| [MEMORY_FILE, STATE_FILE].map(|name| (name, folder.join(name)))),
+        );
+        files.extend(
+            Some((NAMES_FILE, names_path(&self.deps.home, next))).filter(|(_, names)| names.exists()),
+        );
+        let Uploaded { guard, manifest, bytes_sent } = storage.upload(next, files).await?;
+        self.deps.monitor.count_upload(bytes_sent);
+        self.keep_newer_upload(next);
+        next.set_last_upload(Upload {
+            manifest,
+            serial: next.last_upload().map_or(0, |last| last.serial + 1),
+            image: next.setup.image.clone(),
+            machine: next.setup.machine,
+            saved: saved.cloned(),
+            has_memory: memory.is_some(),
+        });
+        Ok(Some(guard))
+    }
+
+    /// A write that seemed to fail may have reached etcd. The upload before it may then be gone.
+    pub(super) fn keep_newer_upload(&self, next: &mut SandboxRecord) {
+        let recorded = self.deps.storage.as_ref().and_then(|storage| storage.last_upload(&next.id));
+        if let Some(newer) =
+            recorded.filter(|recorded| next.last_upload().is_none_or(|own| own.serial < recorded.serial))
+        {
+            next.set_last_upload(newer);
+        }
+    }
+
+    /// Fetches its files, if it has come from another node without them.
+    pub(super) async fn download_files(&mut self) -> Result<()> {
+        let deps = self.deps.clone();
+        let mut next = self.record.clone();
+        let Some(storage) = deps.storage.as_ref().filter(|_| next.needs_download()) else { return Ok(()) };
+        let upload = next.last_upload().ok_or_else(|| {
+            error!(Refused, "sandbox {} was lost with its node, and has no snapshot", next.id)
+        })?;
+        let scratch = deps.home.scratch()?;
+        storage.download(&upload.manifest, scratch.path()).await?;
+        let keep = || {
+            files::discard(&self.folder());
+            fs::create_dir(self.folder())?;
+            fs::rename(scratch.path().join(DISK_FILE), disk_path(&deps.home, &next))?;
+            let _ = fs::rename(scratch.path().join(NAMES_FILE), names_path(&deps.home, &next));
+            if let State::Paused { folder: Some(memory), .. } = &next.state {
+                files::commit(scratch.path(), &self.folder().join(memory))?;
+            }
+            disk_path(&deps.home, &next).ancestors().take(3).try_for_each(files::sync)
+        };
+        block_in_place(keep).context("saving what the bucket gave")?;
+        next.placement.iter_mut().for_each(|placement| placement.needs_download = false);
+        self.commit(next).await
+    }
+
+    pub(super) async fn hand_over(&mut self, to: &str) -> Result<()> {
+        if self.record.is_running() {
+            self.pause(true).await?;
+        }
+        let mut next = self.record.clone();
+        let mut _upload = None;
+        if matches!(next.state, State::Lost { .. }) && !next.needs_download() {
+            _upload = self.upload(&mut next, &disk_path(&self.deps.home, &self.record), None, None).await?;
+        }
+        self.commit(next.moved_to(to)).await?;
+        self.destroy("moved", to).await
+    }
+}

@@ -1,0 +1,19 @@
+//! Sandboxes. One task owns each, and everyone else holds a [`Sandbox`]: a handle that sends the task requests
+//! and watches its state. `task` explains how that works.
+
+mod decision;
+mod handle;
+mod health;
+mod migration;
+mod request;
+mod restore;
+mod save;
+mod task;
+#[cfg(test)]
+mod task_tests;
+mod view;
+
+pub use self::handle::{GuestHandle, Sandbox};
+pub use self::request::Request;
+pub(crate) use self::task::{Dependencies, Initial};
+pub use self::view::View;

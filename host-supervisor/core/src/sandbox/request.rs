@@ -1,0 +1,72 @@
+//! All that a sandbox's task can be asked to do.
+
+use std::sync::Arc;
+
+use airlock_common::error::Result;
+use airlock_egress::Rules;
+use tokio::sync::oneshot;
+
+use crate::launcher::RestoreOptions;
+use crate::snapshot::Snapshot;
+
+pub enum Request {
+    /// Someone needs the guest, so a sandbox that is only idle resumes.
+    Wake,
+    /// A pause that `wakes` is the supervisor's idea, for idleness or a shutdown.
+    Pause {
+        wakes: bool,
+    },
+    /// Pauses the sandbox, and stops the time that it has left.
+    Suspend {
+        keep_memory: bool,
+    },
+    Resume(RestoreOptions),
+    /// With a name, which may be empty, the snapshot is kept as a checkpoint.
+    Snapshot(Option<String>),
+    Rollback(Arc<Snapshot>, RestoreOptions),
+    Remove,
+
+    /// Each list that is not empty replaces the sandbox's. With `clear`, so do the empty ones.
+    SetEgress {
+        rules: Rules,
+        clear: bool,
+    },
+    /// Replaces all of the rules, which the caller has checked, and the front end's notes on them.
+    ReplaceNetwork {
+        rules: Rules,
+        notes: serde_json::Value,
+    },
+    /// Sets when the sandbox's time is up.
+    SetExpiry {
+        unix_ms: u64,
+        may_shorten: bool,
+    },
+    /// Sets how long a suspension may last. For one that has begun, it counts from now.
+    SetRetention {
+        ms: Option<u64>,
+    },
+    /// The next supervisor removes such a sandbox.
+    MakeEphemeral,
+    /// Stores the record as it is, for a cluster whose copy has fallen behind.
+    RewriteRecord,
+    /// Does nothing, but is answered only after all that was asked before it.
+    Barrier,
+
+    /// Gives the sandbox to another node of the cluster.
+    HandOver {
+        to: String,
+        may_pause: bool,
+    },
+    /// Destroys this node's copy, since another node has taken the sandbox.
+    Evict,
+}
+
+/// Only a snapshot's reply holds anything.
+pub(super) type Reply = Result<Option<Arc<Snapshot>>>;
+
+pub(super) struct Envelope {
+    pub request: Request,
+    pub reply: oneshot::Sender<Reply>,
+    /// The caller's span, so that the log ties the task's work to the request behind it.
+    pub span: tracing::Span,
+}

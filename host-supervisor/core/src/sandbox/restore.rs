@@ -1,0 +1,127 @@
+//! Resumes and rollbacks. Until the record has changed, a failure leaves the sandbox as it was.
+
+use airlock_common::config::Config;
+use airlock_common::error::{Context, Result, error};
+use airlock_common::{crash, files, ids, units};
+use airlock_egress::names;
+use airlock_vmm::StartMode;
+use tokio::task::block_in_place;
+
+use super::task::SandboxTask;
+use super::view::not_running;
+use crate::launcher::{RestoreOptions, StartPlan, memory_unusable};
+use crate::layout::{DISK_FILE, disk_path, names_path, remove_stale_files};
+use crate::records::{SandboxRecord, Setup, State};
+use crate::snapshot::Snapshot;
+
+impl SandboxTask {
+    pub(super) async fn resume(&mut self, options: RestoreOptions) -> Result<()> {
+        let mut next = self.record.clone();
+        let (saved, folder) = match &self.record.state {
+            State::Paused { saved, folder: Some(folder), .. } => (Some(saved), self.folder().join(folder)),
+            _ => (None, self.folder()),
+        };
+        let plan = self.deps.launcher.plan(&mut next.setup, saved, &folder, options).await?;
+        self.allocation.claim(&self.deps.home, &Config::load(&self.deps.home)?, next.setup.machine)?;
+        if plan.is_cold() && saved.is_some() {
+            // A boot writes to the disk at once, and the saved memory would no longer match it.
+            let state = State::Lost { cause: "its memory was given up for a cold boot".into() };
+            self.commit(SandboxRecord { state, ..self.record.clone() }).await?;
+        }
+        let outcome = self.switch_to(next, plan).await;
+        self.remove_stale_files();
+        outcome.inspect(|()| self.emit_event("resumed", ""))
+    }
+
+    pub(super) async fn roll_back(&mut self, checkpoint: &Snapshot, options: RestoreOptions) -> Result<()> {
+        let mut next = self.record.clone();
+        let from = checkpoint.record.setup.clone();
+        next.setup = Setup {
+            env: next.setup.env,
+            labels: next.setup.labels,
+            idle_pause_ms: next.setup.idle_pause_ms,
+            egress: next.setup.egress,
+            ..from
+        };
+        next.disk = format!("{DISK_FILE}-{}", ids::new());
+        next.parent = checkpoint.as_parent();
+        let plan = self
+            .deps
+            .launcher
+            .plan(&mut next.setup, checkpoint.record.memory(), &checkpoint.folder, options)
+            .await?;
+        self.allocation.claim(&self.deps.home, &Config::load(&self.deps.home)?, next.setup.machine)?;
+        let copied = block_in_place(|| {
+            files::clone(&checkpoint.folder.join(DISK_FILE), &disk_path(&self.deps.home, &next))?
+                .sync_all()?;
+            names::write(&names_path(&self.deps.home, &next), &checkpoint.record.names)?;
+            files::sync(&self.folder())
+        });
+        let outcome = async {
+            copied.context("copying the disk")?;
+            self.switch_to(next, plan).await
+        }
+        .await;
+        self.remove_stale_files();
+        outcome.inspect(|()| self.emit_event("rolled_back", &checkpoint.record.id))
+    }
+
+    /// The new VM is loaded and recorded before it runs, so no record ever pairs a disk with stale memory.
+    async fn switch_to(&mut self, mut next: SandboxRecord, plan: StartPlan) -> Result<()> {
+        self.deps.launcher.check_open()?;
+        let launched = self
+            .deps
+            .launcher
+            .launch(&plan, &next.setup, disk_path(&self.deps.home, &next), StartMode::Stopped)
+            .await;
+        let live = launched.map_err(|error| if plan.is_cold() { error } else { memory_unusable(error) })?;
+        crash::point("switch.loaded");
+        self.hide_guest();
+        next.state = State::Running { vm: live.vm.metadata.id.clone() };
+        if let Some(policy) = next.timeout_policy.as_mut().filter(|policy| policy.is_suspended) {
+            policy.is_suspended = false;
+            next.expires_ms = Some(units::now_ms() + policy.renewal_ms);
+        }
+        if let Err(error) = self.commit(next).await {
+            live.end(error.clone()).await;
+            return Err(error);
+        }
+        crash::point("switch.recorded");
+        self.view.send_modify(|view| view.kill_switch = live.vm.kill_switch());
+        if let Some(old) = self.live.replace(live) {
+            old.end(error!(Refused, "sandbox {} was rolled back", self.record.id)).await;
+        }
+        if let Err(error) = self.start_guest(!plan.is_cold(), false).await {
+            self.mark_lost(error.to_string()).await;
+            return Err(not_running(&self.record));
+        }
+        Ok(())
+    }
+
+    /// Wakes a VM that an earlier supervisor left. A guest that is slow to answer is left to run.
+    pub(super) async fn adopt(&mut self) {
+        if self.live.is_none() {
+            return;
+        }
+        match self.start_guest(true, true).await {
+            Ok(()) => self.emit_event("adopted", ""),
+            Err(error) => tracing::warn!(sandbox = self.record.id, "waking the adopted guest: {error}"),
+        }
+    }
+
+    /// Lets the VM run, and binds the identity.
+    async fn start_guest(&mut self, is_stopped: bool, is_adopted: bool) -> Result<()> {
+        let Some(live) = &mut self.live else { return Ok(()) };
+        if is_adopted {
+            live.vm.recover().await?;
+        }
+        if is_stopped {
+            live.vm.resume().await?;
+        }
+        live.bind(&self.deps.home, &self.record, &self.egress, is_adopted).await
+    }
+
+    fn remove_stale_files(&self) {
+        block_in_place(|| remove_stale_files(&self.deps.home, &self.record));
+    }
+}

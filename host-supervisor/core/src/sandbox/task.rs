@@ -1,0 +1,386 @@
+//! The task that owns one sandbox.
+//!
+//! Only this task changes the sandbox's record, its files and its VM. It takes one event at a time, and finishes
+//! it before the next, so no two changes race and none is left half done by a caller that hangs up. An event is
+//! one of these, in order of priority:
+//!
+//! 1. The VMM exits.
+//! 2. The sandbox's time is up, which becomes a `Remove` or a `Suspend`.
+//! 3. A [`Request`] comes from a handle.
+//! 4. The agent stops answering pings, or begins again.
+//! 5. Nobody has used the guest for the idle time, which becomes a `Pause` that wakes.
+//!
+//! Every request, the task's own included, first passes the pure [`decide`].
+//!
+//! ```text
+//!                                create, fork
+//!                                     v
+//!   +--------+  Pause, Suspend   +---------+   no answer to a ping   +------+
+//!   | Paused | <---------------- | Running | ----------------------> | Hung |
+//!   |        | ----------------> |         | <---------------------- |      |
+//!   +--------+  Resume, or Wake  +---------+  an answer, cold Resume +------+
+//!               if the pause       |     ^                              |
+//!               wakes      the VMM |     | cold                         |
+//!                            exits v     | Resume                       |
+//!                                +---------+       the VMM exits        |
+//!                                |  Lost   | <--------------------------+
+//!                                +---------+
+//! ```
+//!
+//! `Rollback` leads from any state to Running, and `Snapshot` changes none. `Remove`, `Evict` and `HandOver` end
+//! the task. Hung is not stored, and such a sandbox can be paused like a running one.
+//!
+//! A change happens in three steps. Its files are written and synced under new names; [`SandboxTask::commit`]
+//! stores the record that names them, which is the point of no return; and then the old VM and files go. A
+//! failure before the commit leaves the sandbox as it was, and after a crash the record decides.
+//!
+//! Commands and file transfers don't pass through the task. A handle takes the guest from [`GuestAccess`], and
+//! queues a `Wake` only if it is not there. So the task hides the guest while it replaces the VM, and publishes
+//! it again after each event.
+//!
+//! The longer steps are in `save` (pause, snapshot), `restore` (resume, rollback), `health` and `migration`.
+
+use std::future::pending;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use airlock_common::error::{Result, error};
+use airlock_common::home::{Folder, Home};
+use airlock_common::refusal::{HUNG_CAUSE, Refusal};
+use airlock_common::{crash, files, units};
+use airlock_egress::{Egress, Rules};
+use tokio::sync::{mpsc, watch};
+use tokio::task::block_in_place;
+use tokio::time::{sleep, timeout};
+use tracing::{Instrument, Span};
+
+use super::decision::{Reason, Status, Verdict, decide};
+use super::health::{self, Health};
+use super::request::{Envelope, Reply, Request};
+use super::view::{GuestAccess, View, not_running, removed};
+use crate::admission::{Allocation, Usage};
+use crate::launcher::{Launcher, RestoreOptions};
+use crate::layout::disk_path;
+use crate::live_vm::LiveVm;
+use crate::monitor::Monitor;
+use crate::records::{SandboxRecord, State, with_idempotency_key};
+use crate::remote::RemoteStorage;
+use crate::snapshot::Snapshots;
+use crate::store::Store;
+
+/// This keeps a short idle time from trying a full disk again and again.
+const BACKOFF_AFTER_FAILED_PAUSE: Duration = Duration::from_secs(60);
+
+/// What every sandbox's task works with.
+pub struct Dependencies {
+    pub home: Home,
+    pub store: Arc<Store>,
+    pub launcher: Arc<Launcher>,
+    pub snapshots: Arc<Snapshots>,
+    pub monitor: Arc<Monitor>,
+    pub storage: Option<Arc<dyn RemoteStorage>>,
+}
+
+/// What one sandbox's task starts from.
+pub struct Initial {
+    pub record: SandboxRecord,
+    pub live: Option<LiveVm>,
+    pub egress: Arc<Egress>,
+    pub allocation: Allocation,
+    /// An earlier supervisor left the VM, perhaps in the middle of a snapshot.
+    pub is_adopted: bool,
+}
+
+pub struct SandboxTask {
+    pub(super) deps: Arc<Dependencies>,
+    pub(super) record: SandboxRecord,
+    pub(super) live: Option<LiveVm>,
+    pub(super) egress: Arc<Egress>,
+    pub(super) allocation: Allocation,
+    pub(super) view: watch::Sender<View>,
+    pub(super) access: watch::Sender<GuestAccess>,
+    is_adopted: bool,
+    /// Nothing of the sandbox is left on this host.
+    is_gone: bool,
+}
+
+impl SandboxTask {
+    pub fn new(deps: Arc<Dependencies>, initial: Initial) -> Self {
+        let Initial { record, live, egress, mut allocation, is_adopted } = initial;
+        allocation.set(Usage::of(record.setup.machine, live.is_some()));
+        let view = watch::Sender::new(View::new(&record, live.as_ref()));
+        // An adopted guest is shown only once it has been woken.
+        let guest = live.as_ref().filter(|_| !is_adopted).map(|live| live.guest.clone());
+        let access = watch::Sender::new(GuestAccess { guest, users: 0 });
+        Self { deps, record, live, egress, allocation, view, access, is_adopted, is_gone: false }
+    }
+
+    pub async fn run(mut self, mut inbox: mpsc::Receiver<Envelope>) {
+        if self.is_adopted {
+            let span = self.span(&Span::none());
+            self.adopt().instrument(span).await;
+            self.publish();
+        }
+        let mut backoff = Duration::ZERO;
+        let mut backoff_ends_ms = 0;
+        loop {
+            let idle_ms = self.record.setup.idle_pause_ms.filter(|_| self.live.is_some());
+            let idle_time = idle_ms.map(|ms| Duration::from_millis(ms).max(backoff));
+            let expiry = self.record.expires_ms.map(|ms| ms.max(backoff_ends_ms));
+            let own_span = Span::none();
+            let (request, reply, caller) = tokio::select! {
+                biased;
+                Some(cause) = async { Some(self.live.as_ref()?.vm.exited().await) } => {
+                    let span = self.span(&own_span);
+                    self.mark_lost(cause).instrument(span).await;
+                    continue;
+                }
+                () = sleep_until(expiry) => (self.request_at_expiry(), None, own_span),
+                envelope = inbox.recv() => match envelope {
+                    Some(Envelope { request, reply, span }) => (request, Some(reply), span),
+                    None => return,
+                },
+                health = health::next_change(&self.deps.home, self.live.as_ref()) => {
+                    let span = self.span(&own_span);
+                    self.handle_health(health).instrument(span).await;
+                    continue;
+                }
+                () = hide_guest_when_idle(&self.access, idle_time) => {
+                    (Request::Pause { wakes: true }, None, own_span)
+                }
+            };
+            let span = self.span(&caller);
+            // The box keeps the long steps' state out of an idle task's memory.
+            let outcome = Box::pin(self.handle(request)).instrument(span.clone()).await;
+            self.publish();
+            if self.is_gone {
+                inbox.close();
+                self.allocation.set(Usage::default());
+            }
+            if let Err(error) = &outcome {
+                tracing::info!(parent: &span, sandbox = self.record.id, "{error}");
+            }
+            let has_own_request_failed = outcome.is_err() && reply.is_none();
+            backoff = if has_own_request_failed { BACKOFF_AFTER_FAILED_PAUSE } else { Duration::ZERO };
+            if has_own_request_failed && self.record.timeout_policy.is_some() {
+                backoff_ends_ms = units::now_ms() + units::millis(backoff);
+            }
+            if let Some(reply) = reply {
+                let _ = reply.send(outcome);
+            }
+            if self.is_gone {
+                return;
+            }
+        }
+    }
+
+    fn span(&self, caller: &Span) -> Span {
+        tracing::info_span!(parent: caller, "sandbox", id = self.record.id)
+    }
+
+    fn request_at_expiry(&self) -> Request {
+        match self.record.timeout_policy {
+            Some(policy) if policy.pauses && !policy.is_suspended => {
+                Request::Suspend { keep_memory: policy.keeps_memory }
+            }
+            _ => Request::Remove,
+        }
+    }
+
+    async fn handle(&mut self, request: Request) -> Reply {
+        let is_hung = self.live.as_ref().is_some_and(|live| live.guest.is_hung());
+        match decide(Status::new(&self.record, is_hung), &request) {
+            Verdict::Do => {}
+            Verdict::KillThenDo => self.mark_lost("it hung, and was ended for a cold boot".into()).await,
+            Verdict::Needless => return Ok(None),
+            Verdict::Refuse(Reason::NotRunning) => return Err(not_running(&self.record)),
+            Verdict::Refuse(Reason::NotPaused) => {
+                return Err(error!(Refused, "sandbox {} is not paused", self.record.id));
+            }
+        }
+        if matches!(
+            request,
+            Request::Wake | Request::Resume(_) | Request::Snapshot(_) | Request::Rollback(..)
+        ) {
+            self.download_files().await?;
+        }
+        match request {
+            Request::Wake => self.resume(RestoreOptions::default()).await?,
+            Request::Pause { wakes } => self.pause(wakes).await?,
+            Request::Suspend { keep_memory } => self.suspend(keep_memory).await?,
+            Request::Resume(options) => self.resume(options).await?,
+            Request::Snapshot(keep_as) => return self.snapshot(keep_as).await.map(Some),
+            Request::Rollback(checkpoint, options) => self.roll_back(&checkpoint, options).await?,
+            Request::Remove => self.remove().await?,
+            Request::SetEgress { rules, clear } => self.set_egress(rules, clear).await?,
+            Request::ReplaceNetwork { rules, notes } => {
+                let notes = with_idempotency_key(notes, self.record.idempotency_key());
+                self.commit_with_rules(SandboxRecord { notes, ..self.record.clone() }, rules).await?
+            }
+            Request::SetExpiry { unix_ms, may_shorten } => {
+                let expires_ms = self.record.expires_ms.filter(|_| !may_shorten).max(Some(unix_ms));
+                self.commit(SandboxRecord { expires_ms, ..self.record.clone() }).await?
+            }
+            Request::SetRetention { ms } => self.set_retention(ms).await?,
+            Request::MakeEphemeral => {
+                self.commit(SandboxRecord { ephemeral: true, ..self.record.clone() }).await?
+            }
+            Request::RewriteRecord => self.commit(self.record.clone()).await?,
+            Request::Barrier => {}
+            Request::HandOver { to, .. } => self.hand_over(&to).await?,
+            Request::Evict => self.destroy("evicted", "another node has taken it").await?,
+        }
+        Ok(None)
+    }
+
+    /// A hung VM is left running: it may only be starved, and its memory can't be had back.
+    async fn handle_health(&mut self, health: Health) {
+        let Some(LiveVm { guest, .. }) = &self.live else { return };
+        match health {
+            Health::Answering => {
+                guest.release();
+                self.emit_event("answering", "");
+            }
+            Health::Hung => {
+                guest.mark_hung(Refusal::Hung { id: self.record.id.clone() }.into_error());
+                self.emit_event("hung", HUNG_CAUSE);
+            }
+            Health::Halted(cause) => self.mark_lost(cause).await,
+        }
+        self.publish();
+    }
+
+    /// Shows the state to the handles, and lets them use the guest.
+    pub(super) fn publish(&mut self) {
+        self.allocation.set(Usage::of(self.record.setup.machine, self.live.is_some()));
+        self.view.send_replace(View::new(&self.record, self.live.as_ref()));
+        self.access.send_modify(|access| access.guest = self.live.as_ref().map(|live| live.guest.clone()));
+    }
+
+    /// New requests for the guest queue behind what is being done, until the next `publish`.
+    pub(super) fn hide_guest(&self) {
+        self.access.send_modify(|access| access.guest = None);
+    }
+
+    pub(super) fn emit_event(&self, kind: &'static str, detail: &str) {
+        self.deps.monitor.emit_event(kind, &self.record, detail);
+    }
+
+    pub(super) fn folder(&self) -> PathBuf {
+        self.deps.home.entry(Folder::Sandboxes, &self.record.id)
+    }
+
+    /// The point of no return of a change: once this succeeds, the next supervisor would see it too.
+    pub(super) async fn commit(&mut self, mut record: SandboxRecord) -> Result<()> {
+        self.keep_newer_upload(&mut record);
+        let store = &self.deps.store;
+        store.put(&record).await?;
+        if let Err(error) = store.sync() {
+            let _ = store.put(&self.record).await;
+            return Err(error);
+        }
+        self.record = record;
+        Ok(())
+    }
+
+    async fn set_egress(&mut self, given: Rules, clear: bool) -> Result<()> {
+        self.egress.check_rules(&given)?;
+        let mut rules = self.record.setup.egress.clone();
+        for (list, given) in [
+            (&mut rules.allow, given.allow),
+            (&mut rules.deny, given.deny),
+            (&mut rules.secrets, given.secrets),
+        ] {
+            if clear || !given.is_empty() {
+                *list = given;
+            }
+        }
+        rules.headers.retain(|_| !clear);
+        self.commit_with_rules(self.record.clone(), rules).await
+    }
+
+    async fn commit_with_rules(&mut self, mut next: SandboxRecord, rules: Rules) -> Result<()> {
+        let has_new_rules = rules != self.record.setup.egress;
+        next.setup.egress = rules;
+        self.commit(next).await?;
+        if has_new_rules {
+            self.egress.set_rules(self.record.setup.egress.clone());
+        }
+        Ok(())
+    }
+
+    async fn set_retention(&mut self, retention_ms: Option<u64>) -> Result<()> {
+        let mut next = self.record.clone();
+        next.timeout_policy.get_or_insert_default().retention_ms = retention_ms;
+        if next.is_suspended() {
+            next.expires_ms = retention_ms.map(|ms| units::now_ms() + ms);
+        }
+        self.commit(next).await
+    }
+
+    pub(super) async fn mark_lost(&mut self, cause: String) {
+        self.emit_event("lost", &cause);
+        self.hide_guest();
+        self.record.state = State::Lost { cause };
+        let guest = match self.live.take() {
+            Some(live) => Some(live.destroy().await),
+            None => None,
+        };
+        self.publish();
+        // The guest is closed only now, so that a caller who gets the error finds the sandbox lost.
+        if let Some(guest) = guest {
+            guest.close(not_running(&self.record));
+        }
+        if self.commit(self.record.clone()).await.is_err()
+            && let Err(error) = self.deps.store.put_local(&self.record).await
+        {
+            tracing::warn!(sandbox = self.record.id, "{error}");
+        }
+    }
+
+    async fn remove(&mut self) -> Result<()> {
+        if self.record.placement.is_some() {
+            // Otherwise the cluster might bring it back from the bucket.
+            self.deps.store.delete(&self.record).await?;
+        }
+        self.destroy("removed", "").await
+    }
+
+    /// The disk goes first: that needs no free space, and tells the next supervisor to finish the job.
+    pub(super) async fn destroy(&mut self, event: &'static str, detail: &str) -> Result<()> {
+        self.is_gone = true;
+        self.hide_guest();
+        let _ = block_in_place(|| std::fs::remove_file(disk_path(&self.deps.home, &self.record)));
+        crash::point("remove.begun");
+        if let Some(live) = self.live.take() {
+            live.end(removed(&self.record.id)).await;
+        }
+        crash::point("remove.killed");
+        self.egress.audit.close();
+        block_in_place(|| files::discard(&self.folder()));
+        self.emit_event(event, detail);
+        self.deps.store.delete_local(&self.record).await
+    }
+}
+
+/// Waits by the wall clock, which unlike a timer goes on while the host sleeps.
+async fn sleep_until(unix_ms: Option<u64>) {
+    let Some(unix_ms) = unix_ms else { return pending().await };
+    while let left @ 1.. = unix_ms.saturating_sub(units::now_ms()) {
+        sleep(Duration::from_millis(left.min(60_000))).await;
+    }
+}
+
+/// Returns once nobody has used the guest for `idle_time`. From then on, a new user queues behind the pause.
+async fn hide_guest_when_idle(access: &watch::Sender<GuestAccess>, idle_time: Option<Duration>) {
+    let Some(idle_time) = idle_time else { return pending().await };
+    let mut changes = access.subscribe();
+    loop {
+        let _ = changes.wait_for(|access| access.users == 0).await;
+        let quiet = timeout(idle_time, changes.changed()).await.is_err();
+        if quiet && access.send_if_modified(|access| access.users == 0 && access.guest.take().is_some()) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Makes a sandbox from a template: from the pool, or else as a restore of the template's snapshot.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use airlock_common::config::{BackendChoice, Config};
+use airlock_common::error::Result;
+use airlock_common::ids::Named;
+use airlock_common::progress::Progress;
+use airlock_common::refusal::Refusal;
+use airlock_common::task::BoxFuture;
+use airlock_common::{ids, units};
+use airlock_egress::{Rules, names};
+use airlock_vmm::Size;
+
+use super::launch::new_record;
+use super::registry::Supervisor;
+use crate::launcher::StartPlan;
+use crate::layout::NAMES_FILE;
+use crate::pool::SpareSpec;
+use crate::records::{SandboxRecord, Setup, TimeoutPolicy, check_env};
+use crate::sandbox::Sandbox;
+use crate::template::BuildRequest;
+
+pub struct CreateRequest {
+    pub owner: String,
+    pub name: String,
+    pub template: String,
+    pub backend: Option<BackendChoice>,
+    /// The logins for a template that is an image's reference.
+    pub docker_config: Option<PathBuf>,
+    pub size: Size,
+    pub env: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+    pub ephemeral: bool,
+    pub ttl_ms: Option<u64>,
+    pub idle_pause_ms: Option<u64>,
+    pub egress: Rules,
+    pub timeout_policy: Option<TimeoutPolicy>,
+    pub notes: serde_json::Value,
+}
+
+/// Holds a name for a sandbox that is being made.
+struct Reservation<'a>(&'a Supervisor, String);
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.0.registry().reserved.remove(&self.1);
+    }
+}
+
+impl Supervisor {
+    /// It must run to its end, since it cleans up after a failure.
+    pub fn create<'a>(
+        self: &'a Arc<Self>,
+        request: CreateRequest,
+        progress: &'a Progress,
+    ) -> BoxFuture<'a, Result<Sandbox>> {
+        Box::pin(async move {
+            let CreateRequest {
+                owner,
+                name,
+                template,
+                backend: choice,
+                docker_config,
+                size,
+                env,
+                labels,
+                ephemeral,
+                ttl_ms,
+                idle_pause_ms,
+                egress,
+                timeout_policy,
+                notes,
+            } = request;
+            let began = Instant::now();
+            check_env(&env)?;
+            size.machine()?;
+            let _name = self.reserve(&name)?;
+            let config = Config::load(&self.home)?;
+            self.gateway.check(&owner, &egress)?;
+            let vmm = self.launcher.vmm(choice, &config, progress).await?;
+            let wanted =
+                BuildRequest { backend: choice, docker_config, ..BuildRequest::of_image(&owner, &template) };
+            let template = self.templates.get_or_build(&config, wanted, progress).await?;
+            let machine = size.or(template.size).machine()?;
+            let mut allocation = self.ledger.allocation(&owner);
+            allocation.claim(&self.home, &config, machine)?;
+            let _working = self.begin_work().await?;
+            self.launcher.fetch_image(&template.image).await?;
+            let snapshot = self.templates.boot_snapshot(&vmm, &template, machine, progress).await?;
+
+            let spec = SpareSpec {
+                template: template.name.clone(),
+                vmm: vmm.clone(),
+                snapshot: snapshot.clone(),
+                image: template.image.clone(),
+                is_frozen: template.warm.is_some(),
+                machine,
+            };
+            let agent = self.launcher.agent_version().into();
+            let setup = Setup {
+                template: template.name,
+                image: template.image,
+                config: template.config,
+                backend: vmm.build.backend,
+                machine,
+                agent,
+                env,
+                labels,
+                idle_pause_ms,
+                egress,
+            };
+            let expires_ms = ttl_ms.map(|ttl| units::now_ms().saturating_add(ttl));
+            let record = SandboxRecord {
+                name,
+                ephemeral,
+                expires_ms,
+                timeout_policy,
+                notes,
+                ..new_record(owner, setup)
+            };
+            let names = names::read(&snapshot.join(NAMES_FILE));
+            let from_pool = match self.pool.take(spec) {
+                Some(spare) => self.start_spare(spare, &record, &names).await,
+                None => None,
+            };
+            let was_pooled = from_pool.is_some();
+            let started = match from_pool {
+                Some(started) => started,
+                None => {
+                    self.start(&record, &snapshot, &names, &StartPlan::from_memory(vmm, &snapshot)).await?
+                }
+            };
+            let sandbox = self.commit_new(vec![Ok((started, allocation))]).await?.remove(0);
+            self.monitor.count_create(began.elapsed(), was_pooled);
+            Ok(sandbox)
+        })
+    }
+
+    fn reserve(&self, name: &str) -> Result<Option<Reservation<'_>>> {
+        if name.is_empty() {
+            return Ok(None);
+        }
+        ids::check_name(name)?;
+        let mut registry = self.registry();
+        let taken =
+            registry.sandboxes.values().any(|sandbox| sandbox.name() == name && !sandbox.is_removed());
+        if taken || !registry.reserved.insert(name.into()) {
+            return Err(Refusal::SandboxNameTaken(name.into()).into_error());
+        }
+        Ok(Some(Reservation(self, name.into())))
+    }
+}

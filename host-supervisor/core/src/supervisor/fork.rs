@@ -1,0 +1,156 @@
+//! Makes sandboxes that go on from another's memory and disk, each under a new identity.
+
+use std::sync::Arc;
+
+use airlock_common::config::Config;
+use airlock_common::error::{ErrorKind, Result, error};
+use airlock_common::ids::Named;
+use airlock_common::procfs;
+use airlock_common::refusal::Refusal;
+use airlock_common::task::BoxFuture;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tracing::Instrument;
+
+use super::launch::new_record;
+use super::registry::Supervisor;
+use crate::launcher::RestoreOptions;
+use crate::records::{SandboxRecord, TimeoutPolicy};
+use crate::sandbox::Sandbox;
+use crate::snapshot::Snapshot;
+
+pub const MAX_FORKS: u32 = 256;
+
+type Adjust = Arc<dyn Fn(&mut SandboxRecord) + Send + Sync>;
+
+/// What forks are copies of.
+pub enum ForkSource {
+    Sandbox(Sandbox),
+    Snapshot(Arc<Snapshot>),
+}
+
+/// What an owner's forks get, besides their source's state. Nodes send it to each other.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ForkOptions {
+    #[serde(rename = "lease")]
+    pub timeout_policy: Option<TimeoutPolicy>,
+    pub notes: serde_json::Value,
+    pub expires_ms: Option<u64>,
+}
+
+/// Forks must run to their end, since they clean up after a failure.
+impl Supervisor {
+    /// Forks a sandbox or a checkpoint. It makes all of the children, or none.
+    pub async fn fork(
+        self: &Arc<Self>,
+        source: &str,
+        count: u32,
+        options: RestoreOptions,
+        with_secrets: bool,
+    ) -> Result<Vec<Sandbox>> {
+        let adjust = move |record: &mut SandboxRecord| {
+            record.setup.egress.secrets.retain(|_| with_secrets);
+            record.setup.egress.headers.retain(|_| with_secrets);
+        };
+        self.fork_from(self.find_fork_source(source)?, count, options, Arc::new(adjust)).await
+    }
+
+    /// Makes all of the children, or none, and returns their records.
+    pub async fn fork_with(
+        self: &Arc<Self>,
+        source: ForkSource,
+        count: u32,
+        options: ForkOptions,
+    ) -> Result<Vec<SandboxRecord>> {
+        let adjust = move |record: &mut SandboxRecord| {
+            record.timeout_policy = options.timeout_policy;
+            record.notes = options.notes.clone();
+            record.expires_ms = options.expires_ms;
+        };
+        let children = self.fork_from(source, count, RestoreOptions::default(), Arc::new(adjust)).await?;
+        Ok(children.iter().map(|child| child.view().record).collect())
+    }
+
+    /// `adjust` sees each child's record before the child starts.
+    pub(crate) fn fork_from<'a>(
+        self: &'a Arc<Self>,
+        source: ForkSource,
+        count: u32,
+        options: RestoreOptions,
+        adjust: Adjust,
+    ) -> BoxFuture<'a, Result<Vec<Sandbox>>> {
+        Box::pin(async move {
+            if count > MAX_FORKS {
+                return Err(error!(Invalid, "{count} forks are too many; make up to {MAX_FORKS} at a time"));
+            }
+            let (owner, machine) = match &source {
+                ForkSource::Sandbox(sandbox) => (sandbox.owner(), sandbox.view().record.setup.machine),
+                ForkSource::Snapshot(snapshot) => {
+                    (snapshot.record.owner.clone(), snapshot.record.setup.machine)
+                }
+            };
+            let config = Config::load(&self.home)?;
+            let mut allocations: Vec<_> = (0..count.max(1)).map(|_| self.ledger.allocation(&owner)).collect();
+            allocations
+                .iter_mut()
+                .try_for_each(|allocation| allocation.claim(&self.home, &config, machine))?;
+            let _working = self.begin_work().await?;
+            let snapshot = match source {
+                ForkSource::Sandbox(sandbox) => sandbox.snapshot(None).await?,
+                ForkSource::Snapshot(snapshot) => snapshot,
+            };
+            self.snapshots.fetch_files(&snapshot).await?;
+            let mut setup = snapshot.record.setup.clone();
+            let plan = Arc::new(
+                self.launcher.plan(&mut setup, snapshot.record.memory(), &snapshot.folder, options).await?,
+            );
+
+            // More at once would only make each so slow as to miss its deadlines.
+            let permits = Arc::new(Semaphore::new(2 * procfs::cpus()));
+            let mut starting = JoinSet::new();
+
+            for allocation in allocations {
+                let mut record = SandboxRecord {
+                    parent: snapshot.as_parent(),
+                    ..new_record(owner.clone(), setup.clone())
+                };
+                let supervisor = self.clone();
+                let snapshot = snapshot.clone();
+                let plan = plan.clone();
+                let permits = permits.clone();
+                let adjust = adjust.clone();
+                starting.spawn(
+                    async move {
+                        let _permit = permits.acquire().await.ok()?;
+                        adjust(&mut record);
+                        let started =
+                            supervisor.start(&record, &snapshot.folder, &snapshot.record.names, &plan).await;
+                        Some(started.map(|started| (started, allocation)).inspect_err(|_| permits.close()))
+                    }
+                    .in_current_span(),
+                );
+            }
+            self.commit_new(starting.join_all().await.into_iter().flatten().collect()).await
+        })
+    }
+
+    fn find_fork_source(&self, source: &str) -> Result<ForkSource> {
+        let is_exact = |found: &dyn Named| [found.id(), found.name()].contains(&source);
+        match (self.find(source), self.snapshots.find(source)) {
+            (Ok(sandbox), Ok(checkpoint)) if is_exact(&sandbox) == is_exact(&checkpoint) => {
+                let one = sandbox.id();
+                let other = checkpoint.id();
+                Err(error!(
+                    Invalid,
+                    "{source:?} is both sandbox {one} and checkpoint {other}; give one of those ids"
+                ))
+            }
+            (Ok(sandbox), Ok(_)) if is_exact(&sandbox) => Ok(ForkSource::Sandbox(sandbox)),
+            (_, Ok(checkpoint)) => Ok(ForkSource::Snapshot(checkpoint)),
+            (Ok(sandbox), Err(_)) => Ok(ForkSource::Sandbox(sandbox)),
+            (Err(error), _) | (_, Err(error)) if error.kind() != ErrorKind::NotFound => Err(error),
+            _ => Err(Refusal::NoForkSource(source.into()).into_error()),
+        }
+    }
+}

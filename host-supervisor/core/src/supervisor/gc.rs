@@ -1,0 +1,79 @@
+//! Removes the files that no record needs.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use airlock_common::error::Result;
+use airlock_common::home::Folder;
+use airlock_common::{files, ids};
+use tokio::task::block_in_place;
+
+use super::registry::Supervisor;
+use crate::records::{State, TemplateRecord};
+use crate::sandbox::Sandbox;
+use crate::template;
+
+impl Supervisor {
+    /// Returns the bytes freed, here and in a cluster's bucket.
+    pub async fn collect_garbage(&self) -> Result<u64> {
+        let here = self.collect_local_garbage().await?;
+        block_in_place(airlock_common::heap::trim);
+        match &self.storage {
+            Some(storage) => Ok(here + storage.collect_garbage().await?),
+            None => Ok(here),
+        }
+    }
+
+    /// Removes the images, boot snapshots, layers and VMM binaries that nothing refers to, and the copies of
+    /// snapshots that a bucket has.
+    async fn collect_local_garbage(&self) -> Result<u64> {
+        let _no_builds = self.templates.block_builds()?;
+        let _no_work = self.work.write().await;
+        let _no_spares = self.pool.close().await;
+        let home = &self.home;
+        let templates = self.store.all::<TemplateRecord>()?;
+        let mut images: HashSet<String> = templates.iter().map(|template| template.image.clone()).collect();
+        images.extend(template::debian_images(home));
+        let mut vmms = self.launcher.vmms_in_use().await;
+        // Sandboxes come first: one that is checkpointed and removed meanwhile is then seen in its checkpoint.
+        for view in self.list().iter().map(Sandbox::view) {
+            images.insert(view.record.setup.image);
+            vmms.extend(view.vmm.map(|(_, build)| build));
+            if let State::Paused { saved, .. } = view.record.state {
+                vmms.push(saved.build);
+            }
+        }
+        for snapshot in self.snapshots.list() {
+            images.insert(snapshot.record.setup.image.clone());
+            vmms.extend(snapshot.record.memory().map(|saved| saved.build.clone()));
+        }
+        Ok(block_in_place(|| {
+            let unused_images = home
+                .ids(Folder::Images)
+                .into_iter()
+                .filter(|id| !images.contains(id))
+                .map(|id| home.entry(Folder::Images, &id));
+            let garbage: Vec<PathBuf> = unused_images
+                .chain(self.templates.stale_boots(&images, &templates))
+                .chain(self.snapshots.idle_copies())
+                .chain(airlock_vmm::unused_binaries(home, &vmms))
+                .collect();
+            // Each folder is first renamed into scratch, so that a crash can't leave half of it in place.
+            let discard = |folder: &PathBuf| {
+                let size = files::size_on_disk(folder);
+                let renamed = home.entry(Folder::Scratch, &ids::new());
+                files::discard(if std::fs::rename(folder, &renamed).is_ok() { &renamed } else { folder });
+                size
+            };
+            let remove = |file: PathBuf| {
+                let size = file.metadata().map_or(0, |file| file.len());
+                std::fs::remove_file(file).map_or(0, |()| size)
+            };
+            garbage
+                .iter()
+                .map(discard)
+                .chain(template::stale_cache(home, &templates).into_iter().map(remove))
+                .sum()
+        }))
+    }
+}

@@ -1,0 +1,168 @@
+//! What creates and forks share: starting a new sandbox's VM, and recording it.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use airlock_common::error::{Context, Result};
+use airlock_common::home::Folder;
+use airlock_common::{OPERATOR, crash, files, ids, units};
+use airlock_egress::{Egress, names};
+use airlock_vmm::StartMode;
+
+use super::registry::Supervisor;
+use crate::admission::Allocation;
+use crate::guest;
+use crate::launcher::StartPlan;
+use crate::layout::{DISK_FILE, disk_path, names_path};
+use crate::live_vm::{BOOT_DEADLINE, LiveVm};
+use crate::pool::Spare;
+use crate::records::{Placement, SandboxRecord, Setup, State};
+use crate::sandbox::{Initial, Sandbox};
+
+/// A spare that takes longer has gone bad, and a restore will be quicker.
+const SPARE_DEADLINE: Duration = Duration::from_secs(10);
+
+/// A sandbox that runs, but has no record yet. The next supervisor would take it for a leftover.
+pub(super) struct Started {
+    record: SandboxRecord,
+    live: LiveVm,
+    egress: Arc<Egress>,
+}
+
+pub(super) fn new_record(owner: String, setup: Setup) -> SandboxRecord {
+    SandboxRecord {
+        id: ids::new(),
+        owner,
+        name: String::new(),
+        created_ms: units::now_ms(),
+        expires_ms: None,
+        setup,
+        machine_id: hex::encode(ids::random::<16>()),
+        ephemeral: false,
+        disk: DISK_FILE.into(),
+        parent: None,
+        state: State::Lost { cause: String::new() },
+        timeout_policy: None,
+        notes: serde_json::Value::Null,
+        placement: None,
+    }
+}
+
+impl Supervisor {
+    /// Starts a new sandbox on a copy of the disk in the folder `snapshot`, whose guest knows `names`.
+    pub(super) async fn start(
+        &self,
+        record: &SandboxRecord,
+        snapshot: &Path,
+        names: &names::Table,
+        plan: &StartPlan,
+    ) -> Result<Started> {
+        let home = &self.home;
+        let failing = "the sandbox did not start";
+        let folder = home.entry(Folder::Sandboxes, &record.id);
+        let disk = disk_path(home, record);
+        let starting = async {
+            let copied = tokio::task::block_in_place(|| {
+                fs::create_dir(&folder)?;
+                names::write(&names_path(home, record), names)?;
+                files::clone(&snapshot.join(DISK_FILE), &disk)
+            });
+            copied.context("copying the disk")?;
+            crash::point("create.disk");
+            let live = self
+                .launcher
+                .launch(plan, &record.setup, disk.clone(), StartMode::Running)
+                .await
+                .context(failing)?;
+            crash::point("create.vm");
+            self.bind(live, record, BOOT_DEADLINE).await.context(failing)
+        };
+        starting.await.inspect_err(|_| files::discard(&folder))
+    }
+
+    /// Makes a spare the sandbox. If that fails, the spare is gone and nothing else has changed.
+    pub(super) async fn start_spare(
+        &self,
+        spare: Spare,
+        record: &SandboxRecord,
+        names: &names::Table,
+    ) -> Option<Started> {
+        let home = &self.home;
+        let folder = self.home.entry(Folder::Sandboxes, &record.id);
+        let moved =
+            fs::rename(&spare.folder, &folder).and_then(|()| names::write(&names_path(home, record), names));
+        let started = match moved.context("moving its disk") {
+            Ok(()) => self.bind(spare.live, record, SPARE_DEADLINE).await,
+            Err(error) => {
+                spare.end().await;
+                Err(error)
+            }
+        };
+        let give_up = |error| {
+            tracing::warn!(sandbox = record.id, "a spare was of no use: {error}");
+            files::discard(&folder);
+        };
+        started.map_err(give_up).ok()
+    }
+
+    async fn bind(&self, mut live: LiveVm, record: &SandboxRecord, deadline: Duration) -> Result<Started> {
+        let egress = self.new_egress(record);
+        let bound = guest::within(deadline, live.bind(&self.home, record, &egress, false)).await;
+        crash::point("create.bound");
+        if let Err(error) = bound {
+            live.end(error.clone()).await;
+            return Err(error);
+        }
+        let node = self.node.clone().filter(|_| record.owner != OPERATOR);
+        let placement = node.map(|node| Placement { node, ..Placement::default() });
+        let state = State::Running { vm: live.vm.metadata.id.clone() };
+        Ok(Started { record: SandboxRecord { state, placement, ..record.clone() }, live, egress })
+    }
+
+    /// Records all of the sandboxes in one step. If that fails, or any did not start, it ends them all.
+    pub(super) async fn commit_new(
+        self: &Arc<Self>,
+        outcomes: Vec<Result<(Started, Allocation)>>,
+    ) -> Result<Vec<Sandbox>> {
+        let failure = outcomes.iter().find_map(|outcome| outcome.as_ref().err().cloned());
+        let (started, allocations): (Vec<Started>, Vec<Allocation>) = outcomes.into_iter().flatten().unzip();
+        let home = &self.home;
+        let records: Vec<_> = started.iter().map(|started| &started.record).collect();
+        let recorded = match failure {
+            Some(error) => Err(error),
+            None => self.store.put_all(&records).await,
+        };
+        if let Err(error) = recorded {
+            for Started { record, live, egress } in started {
+                live.end(error.clone()).await;
+                egress.audit.close();
+                files::discard(&home.entry(Folder::Sandboxes, &record.id));
+            }
+            return Err(error);
+        }
+        crash::point("create.recorded");
+        let durable_disks: Vec<_> = started
+            .iter()
+            .filter(|started| !started.record.ephemeral)
+            .map(|started| disk_path(home, &started.record))
+            .collect();
+        if !durable_disks.is_empty() {
+            // The reply need not wait for the sync, which matters only if the host itself goes down.
+            let store = self.store.clone();
+            tokio::task::spawn_blocking(move || {
+                durable_disks
+                    .iter()
+                    .flat_map(|disk| disk.ancestors().take(3))
+                    .for_each(|path| drop(files::sync(path)));
+                store.sync()
+            });
+        }
+        let register = |(Started { record, live, egress }, allocation)| {
+            self.monitor.emit_event("created", &record, &record.setup.template);
+            self.register(Initial { record, live: Some(live), egress, allocation, is_adopted: false })
+        };
+        Ok(started.into_iter().zip(allocations).map(register).collect())
+    }
+}

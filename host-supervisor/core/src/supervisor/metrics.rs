@@ -1,0 +1,61 @@
+//! The metrics, in the text form that Prometheus reads.
+
+use airlock_common::config::Config;
+use airlock_common::{files, procfs};
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+
+use super::registry::Supervisor;
+use crate::admission::memory_limit;
+use crate::monitor::Label;
+
+impl Supervisor {
+    pub fn metrics(&self) -> String {
+        let mut registry = Registry::with_prefix("airlock");
+
+        let (usage, refusals) = self.ledger.totals();
+        let (spares, pool_memory) = self.pool.size();
+        let states = Family::<Label, Gauge>::default();
+        for state in ["running", "hung", "paused", "lost"] {
+            states.get_or_create(&[("state", state)]).set(0);
+        }
+        for sandbox in self.list() {
+            states.get_or_create(&[("state", sandbox.view().state().0)]).inc();
+        }
+        registry.register("sandboxes", "Sandboxes in each state", states);
+        self.monitor.register(&mut registry);
+        registry.register("refusals", "Requests refused by a limit or a quota", ConstCounter::new(refusals));
+        let descriptors = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
+        for (name, help, value) in [
+            ("snapshots", "Checkpoints", self.snapshots.list().len() as u64),
+            ("pool_spares", "VMs that are ready for a create", spares as u64),
+            ("pool_memory_bytes", "The memory that spares hold of their own", pool_memory),
+            ("guest_cpus", "The CPUs of all running guests", usage.cpus),
+            ("guest_memory_bytes", "The sizes of all running guests", usage.memory),
+            (
+                "guest_memory_limit_bytes",
+                "The most that those may come to",
+                memory_limit(&Config::load(&self.home).unwrap_or_default().limits),
+            ),
+            ("host_free_memory_bytes", "The host's available memory", procfs::available_memory()),
+            (
+                "host_free_disk_bytes",
+                "The space left for the home",
+                files::free_space(self.home.path()).unwrap_or(0),
+            ),
+            (
+                "supervisor_memory_bytes",
+                "The supervisor's own memory",
+                procfs::private_memory(std::process::id()).unwrap_or(0),
+            ),
+            ("supervisor_descriptors", "The supervisor's open descriptors", descriptors as u64),
+        ] {
+            registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
+        }
+        let mut text = String::new();
+        let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+        text
+    }
+}

@@ -1,0 +1,15 @@
+//! All of this host's sandboxes: making, finding and recovering them. It checks no owner; `tenant` does.
+
+mod create;
+mod dependents;
+mod fork;
+mod gc;
+mod launch;
+mod metrics;
+mod recover;
+mod registry;
+mod snapshots;
+
+pub use self::create::CreateRequest;
+pub use self::fork::{ForkOptions, ForkSource, MAX_FORKS};
+pub use self::registry::Supervisor;

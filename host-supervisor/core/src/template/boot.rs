@@ -1,0 +1,161 @@
+//! Boots an image once and snapshots it, so that every create is a restore.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use airlock_common::error::{Context, Result};
+use airlock_common::home::Folder;
+use airlock_common::locks::KeyedLocks;
+use airlock_common::progress::Progress;
+use airlock_common::{files, units};
+use airlock_egress::names;
+use airlock_protocol::guest::{Command, QuiesceRequest, work};
+use airlock_vmm::{Machine, Vmm};
+use sha2::{Digest, Sha256};
+
+use super::build_vm::BuildVms;
+use super::warm;
+use crate::image;
+use crate::layout::{DISK_FILE, NAMES_FILE};
+use crate::live_vm::{BOOT_DEADLINE, LiveVm};
+use crate::records::TemplateRecord;
+
+/// What these load is in the snapshot, where every sandbox shares it. An image may lack any of them.
+const WARM_UP: [&[&str]; 3] =
+    [&["python3", "-c", "pass"], &["bash", "-c", "cat /dev/null"], &["sh", "-c", "/bin/true"]];
+const WARM_UP_DEADLINE: Duration = Duration::from_secs(30);
+
+/// This file tells `gc` what a boot snapshot is good for.
+const PURPOSE_FILE: &str = "purpose";
+
+fn hash(value: serde_json::Value) -> String {
+    hex::encode(&Sha256::digest(value.to_string())[..12])
+}
+
+/// Templates of one image share their snapshots, unless they start something.
+fn subject(template: &TemplateRecord) -> String {
+    let TemplateRecord { image, config, owner, .. } = template;
+    match &template.warm {
+        Some(warm) => hash(serde_json::json!([image, config, owner, warm.start, warm.ready, warm.egress])),
+        None => image.clone(),
+    }
+}
+
+pub struct BootSnapshots {
+    vms: BuildVms,
+    /// Two creates at once boot a template once.
+    booting: KeyedLocks,
+}
+
+impl BootSnapshots {
+    pub fn new(vms: BuildVms) -> Self {
+        Self { vms, booting: KeyedLocks::default() }
+    }
+
+    fn purpose(&self, subject: &str) -> String {
+        format!("{subject} {}", self.vms.launcher.agent_version())
+    }
+
+    /// Returns those that no create would use: those of another agent, and those of neither one of `images`
+    /// nor a warm one of `templates`.
+    pub fn stale(&self, images: &HashSet<String>, templates: &[TemplateRecord]) -> Vec<PathBuf> {
+        let subjects = images.iter().cloned().chain(templates.iter().map(subject));
+        let wanted: HashSet<String> = subjects.map(|subject| self.purpose(&subject)).collect();
+        let is_stale = |folder: &PathBuf| {
+            !wanted.contains(&std::fs::read_to_string(folder.join(PURPOSE_FILE)).unwrap_or_default())
+        };
+        let home = &self.vms.home;
+        home.ids(Folder::Boots).iter().map(|id| home.entry(Folder::Boots, id)).filter(is_stale).collect()
+    }
+
+    /// Returns the folder of the snapshot that sandboxes of this template and size start from.
+    pub async fn get_or_boot(
+        &self,
+        vmm: &Vmm,
+        template: &TemplateRecord,
+        machine: Machine,
+        progress: &Progress,
+    ) -> Result<PathBuf> {
+        // The key covers all that the snapshot bakes in.
+        let agent = self.vms.launcher.agent_version();
+        let ca_certificate = self.vms.gateway.ca_certificate();
+        let key = hash(serde_json::json!([subject(template), machine, vmm.build, agent, ca_certificate]));
+        let folder = self.vms.home.entry(Folder::Boots, &key);
+        if !folder.exists() {
+            let _booting = self.booting.lock(&key, || {}).await;
+            if !folder.exists() {
+                progress.report(
+                    "booting the template once at this size; later sandboxes start from its snapshot",
+                );
+                self.boot(vmm, template, machine, progress, &folder).await?;
+            }
+        }
+        Ok(folder)
+    }
+
+    async fn boot(
+        &self,
+        vmm: &Vmm,
+        template: &TemplateRecord,
+        machine: Machine,
+        progress: &Progress,
+        destination: &Path,
+    ) -> Result<()> {
+        let home = &self.vms.home;
+        let failing = "the template did not boot";
+        let out = home.scratch()?;
+        let kernel = home.entry(Folder::Images, &template.image);
+        let root = image::root(home, &template.image);
+        let mut vm = self.vms.boot(vmm, &kernel, root, machine).await.context(failing)?;
+        let saving = async {
+            vm.live.vm.while_alive(load_programs(&vm.live)).await.context(failing)?;
+            if let Some(warm) = &template.warm {
+                vm.connect(&template.owner, &warm.egress);
+                progress.report("waiting for the template to get ready");
+                warm::warm_up(&vm, template, warm, progress).await?;
+            }
+            vm.live.disconnect().await;
+            vm.live
+                .vm
+                .while_alive(prepare_for_snapshot(&vm.live, template.warm.is_some()))
+                .await
+                .context(failing)?;
+            let capture = vm.live.vm.capture().await?;
+            let folder = vm.folder.path();
+            let save = || {
+                capture.write_into(out.path())?;
+                files::clone(&folder.join(DISK_FILE), &out.path().join(DISK_FILE))?;
+                names::write(&out.path().join(NAMES_FILE), &names::read(&folder.join(NAMES_FILE)))?;
+                std::fs::write(out.path().join(PURPOSE_FILE), self.purpose(&subject(template)))?;
+                files::commit(out.path(), destination)
+            };
+            tokio::task::block_in_place(save).context("saving the template's snapshot")
+        };
+        let saved = saving.await;
+        vm.end(saved).await
+    }
+}
+
+async fn load_programs(LiveVm { guest, .. }: &LiveVm) -> Result<()> {
+    for argv in WARM_UP {
+        let argv = argv.iter().map(|word| word.as_bytes().into()).collect();
+        let command = Command { argv, timeout_ms: units::millis(WARM_UP_DEADLINE), ..Command::default() };
+        if let Ok(mut job) = guest.start(work::Kind::Command(command)).await {
+            let _ = job.finished().await;
+            job.leave().await?;
+        }
+    }
+    Ok(())
+}
+
+async fn prepare_for_snapshot(LiveVm { guest, .. }: &LiveVm, has_workload: bool) -> Result<()> {
+    guest.hold();
+    guest.quiesce(QuiesceRequest { template: true }, BOOT_DEADLINE).await?;
+    if has_workload {
+        // The workload is frozen, so that it runs again only with a sandbox's own clock, name and entropy.
+        guest.quiesce(QuiesceRequest { template: false }, BOOT_DEADLINE).await?;
+    }
+    guest.disconnect().await;
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! Makes a template's image, on a thread that may block.
+
+use std::cell::{Cell, OnceCell};
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use airlock_common::config::Config;
+use airlock_common::error::{Context, Error, Result};
+use airlock_common::progress::Progress;
+use airlock_common::{OPERATOR, ids, text, units};
+use airlock_image::{self as builder, Builder, ROOT_FILE, Run, Sources, Tally};
+use airlock_vmm::Vmm;
+use tokio::runtime::Handle;
+
+use super::build_vm::BuildVms;
+use super::builtin::BuiltIn;
+use super::cache::cache_folder;
+use super::catalog::Catalog;
+use super::kernel::Kernel;
+use super::request::{BuildRequest, Source};
+use super::step::Step;
+use crate::image::{self, from_builder};
+use crate::records::{TemplateRecord, WarmStart};
+
+const DEFAULT_READY_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub struct ImageBuild {
+    pub catalog: Arc<Catalog>,
+    pub vms: BuildVms,
+    pub config: Config,
+    pub vmm: Arc<Vmm>,
+    pub request: BuildRequest,
+    pub progress: Progress,
+    pub kernel: OnceCell<Kernel>,
+    /// The builder passes on only the text of an error that it was given, so the rest waits here.
+    pub failure: Cell<Option<Error>>,
+}
+
+impl ImageBuild {
+    /// Makes the image, unless it is there already, and gives the record that would name it.
+    pub fn build(&self) -> Result<(TemplateRecord, Tally)> {
+        let home = &self.vms.home;
+        let request = &self.request;
+        let sources = Sources {
+            this_host: request.owner == OPERATOR,
+            docker_config: request.docker_config.clone(),
+            plain_http: self.config.registry.plain_http.clone(),
+            ca_files: self.config.registry.ca_files.iter().map(|file| home.path().join(file)).collect(),
+        };
+        let scratch = home.scratch()?;
+        let cache = cache_folder(home, &request.owner);
+        let builder = Builder::new(self, sources, &cache, scratch.path()).map_err(from_builder)?;
+        let (rootfs, source) = match &request.source {
+            Source::Image(reference) => (builder.image(reference), reference),
+            Source::Recipe(recipe, inputs) => (builder.recipe(recipe, inputs), &recipe.name),
+        };
+        let rootfs = rootfs.map_err(|error| self.after_builder(error))?;
+        let kernel = self.kernel()?;
+        let config = rootfs.config.clone();
+        let recipe = format!("{} {}", rootfs.id(), kernel.id);
+        let image = match image::find_by_recipe(home, &recipe) {
+            Some(image) => image,
+            None => {
+                let out = home.scratch()?;
+                builder.write(rootfs, &out.path().join(ROOT_FILE)).map_err(from_builder)?;
+                self.progress.report("saving the image");
+                kernel.link_into(out.path()).context("saving the image")?;
+                image::add_built(home, out.path(), &recipe).context("saving the image")?
+            }
+        };
+        let warm = WarmStart {
+            start: request.start.clone(),
+            ready: request.ready.clone(),
+            timeout_ms: units::millis(request.timeout.unwrap_or(DEFAULT_READY_TIMEOUT)),
+            egress: request.egress.clone(),
+        };
+        let template = TemplateRecord {
+            id: self.catalog.find(&request.owner, &request.name)?.map_or_else(ids::new, |old| old.id),
+            owner: request.owner.clone(),
+            name: request.name.clone(),
+            image,
+            created_ms: units::now_ms(),
+            source: text::line(source.as_bytes()),
+            config,
+            size: request.size,
+            warm: Some(warm).filter(|warm| !(warm.start.is_empty() && warm.ready.is_empty())),
+            build: String::new(),
+            cache_files: builder.cache_files(),
+        };
+        Ok((template, builder.tally()))
+    }
+
+    /// The kernel is fetched only when needed, so that a mistake in the request is found first.
+    fn kernel(&self) -> Result<&Kernel> {
+        if let Some(kernel) = self.kernel.get() {
+            return Ok(kernel);
+        }
+        let kernel = match &self.request.kernel {
+            Some(path) => Kernel::copy(&self.vms.home, path)?,
+            None => self.catalog.debian_kernel(&self.config, &self.progress)?,
+        };
+        Ok(self.kernel.get_or_init(|| kernel))
+    }
+
+    fn to_builder(&self, error: Error) -> builder::Error {
+        let text = error.to_string();
+        self.failure.set(Some(error));
+        builder::Error::Host(text)
+    }
+
+    fn after_builder(&self, error: builder::Error) -> Error {
+        from_builder(error).with_refusals(self.failure.take().iter().flat_map(Error::refusals).cloned())
+    }
+
+    fn base_template(&self, name: &str) -> Result<Option<TemplateRecord>> {
+        let runtime = Handle::current();
+        let found = match BuiltIn::named(name) {
+            Some(built_in) => {
+                Some(runtime.block_on(self.catalog.built_in(built_in, &self.config, &self.progress))?)
+            }
+            // Building `python` from `python` means the image, and not the last build.
+            _ if name == self.request.name => None,
+            _ => self.catalog.find(&self.request.owner, name)?,
+        };
+        if let Some(template) = &found {
+            runtime.block_on(self.vms.launcher.fetch_image(&template.image))?;
+        }
+        Ok(found)
+    }
+}
+
+impl builder::Host for ImageBuild {
+    fn progress(&self, line: &str) {
+        self.progress.report(line);
+    }
+
+    fn stopped(&self) -> bool {
+        self.progress.is_cancelled()
+    }
+
+    fn template(&self, name: &str) -> Result<Option<builder::Template>, builder::Error> {
+        let found = self.base_template(name).map_err(|error| self.to_builder(error))?;
+        Ok(found.map(|template| builder::Template {
+            root: image::root(&self.vms.home, &template.image),
+            id: template.image,
+            config: template.config,
+        }))
+    }
+
+    fn run(&self, run: &Run, root: &Path, layer: &mut dyn Write) -> Result<(), builder::Error> {
+        let kernel = &self.kernel().map_err(|error| self.to_builder(error))?.folder;
+        let step = Step { request: &self.request, run, kernel, root };
+        let running = step.run_in_vm(&self.vms, &self.vmm, &self.progress, layer);
+        Handle::current().block_on(running).map_err(|error| self.to_builder(error))
+    }
+}

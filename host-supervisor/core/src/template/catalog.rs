@@ -1,0 +1,70 @@
+//! The records of templates.
+
+use std::sync::Arc;
+
+use airlock_common::OPERATOR;
+use airlock_common::config::Config;
+use airlock_common::error::Result;
+use airlock_common::home::Home;
+use airlock_common::locks::KeyedLocks;
+use airlock_common::progress::Progress;
+use airlock_common::task::blocking;
+
+use super::builtin::{BASE, BuiltIn, is_built_in};
+use super::kernel::Kernel;
+use crate::records::TemplateRecord;
+use crate::store::Store;
+
+pub struct Catalog {
+    home: Home,
+    store: Arc<Store>,
+    /// Two requests at once for a built-in template build it once.
+    building: KeyedLocks,
+}
+
+impl Catalog {
+    pub fn new(home: Home, store: Arc<Store>) -> Self {
+        Self { home, store, building: KeyedLocks::default() }
+    }
+
+    /// Returns the owner's templates and the built-in ones, by name.
+    pub fn visible_to(&self, owner: &str) -> Result<Vec<TemplateRecord>> {
+        let mut templates = self.store.all::<TemplateRecord>()?;
+        templates.retain(|template| {
+            template.owner == owner || template.owner == OPERATOR && is_built_in(&template.name)
+        });
+        templates.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(templates)
+    }
+
+    pub fn find(&self, owner: &str, name: &str) -> Result<Option<TemplateRecord>> {
+        Ok(self.visible_to(owner)?.into_iter().find(|template| template.name == name))
+    }
+
+    /// Builds the template if this is its first use.
+    pub async fn built_in(
+        &self,
+        wanted: BuiltIn,
+        config: &Config,
+        progress: &Progress,
+    ) -> Result<TemplateRecord> {
+        let name = wanted.name();
+        let on_wait = || progress.report(format!("waiting for the {name} template, which is being built"));
+        let _building = self.building.lock(name, on_wait).await;
+        if let Some(template) = self.find(OPERATOR, name)? {
+            return Ok(template);
+        }
+        let home = self.home.clone();
+        let mirror = config.debian.mirror.clone();
+        let progress = progress.clone();
+        let template = wanted.record(blocking(move || wanted.image(&home, mirror, &progress)).await?);
+        self.store.put(&template).await.map(|()| template)
+    }
+
+    /// Finds or fetches Debian's kernel, which a build of `base` that is under way would bring. It blocks.
+    pub fn debian_kernel(&self, config: &Config, progress: &Progress) -> Result<Kernel> {
+        let on_wait = || progress.report("waiting for the kernel, which is being fetched");
+        let _fetching = tokio::runtime::Handle::current().block_on(self.building.lock(BASE, on_wait));
+        Kernel::debian(&self.home, config.debian.mirror.clone(), progress)
+    }
+}

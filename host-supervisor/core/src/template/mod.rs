@@ -1,0 +1,22 @@
+//! Templates: a name for an image, and snapshots of that image freshly booted.
+
+mod boot;
+mod build;
+mod build_vm;
+mod builtin;
+mod cache;
+mod catalog;
+mod kernel;
+mod output;
+mod request;
+mod service;
+mod step;
+mod warm;
+
+pub(crate) use self::build_vm::BuildVms;
+pub use self::builtin::{BASE, is_built_in, is_reserved};
+pub use self::cache::cache_folder;
+pub(crate) use self::cache::stale_cache;
+pub(crate) use self::kernel::debian_images;
+pub use self::request::{BuildRequest, Source};
+pub use self::service::Templates;

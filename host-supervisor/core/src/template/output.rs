@@ -1,0 +1,80 @@
+//! A build command's output: shown line by line up to a limit, and its end kept for an error.
+
+use std::collections::VecDeque;
+
+use airlock_common::error::{Error, Result, error, unexpected};
+use airlock_common::job::{Item, Job};
+use airlock_common::progress::Progress;
+use airlock_common::refusal::Refusal;
+use airlock_common::text;
+use airlock_protocol::guest::Exit;
+use airlock_protocol::guest::exit::Cause;
+
+/// Progress waits in memory for a slow client, so only this much is shown.
+const MAX_LINES: usize = 20_000;
+const MAX_LINE_BYTES: usize = 1000;
+const KEPT_LINES: usize = 10;
+
+pub struct Output {
+    progress: Progress,
+    partial: Vec<u8>,
+    last: VecDeque<String>,
+    lines: usize,
+}
+
+impl Output {
+    pub fn new(progress: Progress) -> Self {
+        Self { progress, partial: Vec::new(), last: VecDeque::new(), lines: 0 }
+    }
+
+    /// Reads until the process ends, which it must do with success. It is safe to cancel.
+    pub async fn follow(&mut self, job: &mut Job, what: &str) -> Result<()> {
+        let exit = loop {
+            match job.next().await? {
+                Item::Output(output) => output.data.iter().for_each(|&byte| self.push(byte)),
+                Item::OutputEnd => {}
+                Item::Done(exit) => break exit.ok_or_else(unexpected)?,
+            }
+        };
+        self.push(b'\n');
+        let Exit { code, signal, .. } = exit;
+        Err(self.with_last_lines(match exit.cause() {
+            Cause::Exited if code == 0 => return Ok(()),
+            Cause::Exited => error!(Invalid, "{what} exited with code {code}"),
+            Cause::OutOfMemory => Refusal::BuildOutOfMemory(what.into()).into_error(),
+            Cause::Signaled | Cause::TimedOut => error!(Invalid, "{what} was killed by signal {signal}"),
+        }))
+    }
+
+    pub fn with_last_lines(&self, error: Error) -> Error {
+        if self.last.is_empty() {
+            return error;
+        }
+        let lines: String = self.last.iter().map(|line| format!("\n  {line}")).collect();
+        error.with_suffix(format_args!("\nits last output was:{lines}"))
+    }
+
+    fn push(&mut self, byte: u8) {
+        match byte {
+            b'\n' | b'\r' if self.partial.is_empty() => {}
+            b'\n' | b'\r' => self.end_line(),
+            b'\t' => self.push(b' '),
+            _ if self.partial.len() < MAX_LINE_BYTES => self.partial.push(byte),
+            _ => {}
+        }
+    }
+
+    fn end_line(&mut self) {
+        let line = text::line(&std::mem::take(&mut self.partial));
+        self.lines += 1;
+        match self.lines {
+            ..MAX_LINES => self.progress.show(format!("  | {line}")),
+            MAX_LINES => self.progress.show("  the rest of the output is not shown".into()),
+            _ => {}
+        }
+        if self.last.len() == KEPT_LINES {
+            self.last.pop_front();
+        }
+        self.last.push_back(line);
+    }
+}

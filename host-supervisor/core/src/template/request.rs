@@ -1,0 +1,51 @@
+//! What a build is asked to make.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use airlock_common::config::BackendChoice;
+use airlock_egress::Rules;
+use airlock_image::{Inputs, Recipe};
+use airlock_vmm::Size;
+
+pub enum Source {
+    Image(String),
+    Recipe(Recipe, Inputs),
+}
+
+/// Its paths are opened as they are, so they must be the supervisor's own or the operator's.
+pub struct BuildRequest {
+    pub owner: String,
+    pub name: String,
+    pub source: Source,
+    pub docker_config: Option<PathBuf>,
+    pub kernel: Option<PathBuf>,
+    pub backend: Option<BackendChoice>,
+    /// The size of its steps' VMs, and its sandboxes' default.
+    pub size: Size,
+    /// The rules for its steps and its start command.
+    pub egress: Rules,
+    pub start: String,
+    pub ready: String,
+    /// The limit for each step, and for getting ready.
+    pub timeout: Option<Duration>,
+}
+
+impl BuildRequest {
+    /// Asks for an image as it is, with no steps.
+    pub fn of_image(owner: &str, reference: &str) -> Self {
+        Self {
+            owner: owner.into(),
+            name: reference.into(),
+            source: Source::Image(reference.into()),
+            docker_config: None,
+            kernel: None,
+            backend: None,
+            size: Size::default(),
+            egress: Rules::default(),
+            start: String::new(),
+            ready: String::new(),
+            timeout: None,
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! Builds, finds and removes templates. A record changes last, so a failure leaves the earlier build as it was.
+
+use std::collections::{BTreeSet, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use airlock_common::config::Config;
+use airlock_common::error::{Result, error};
+use airlock_common::home::Folder;
+use airlock_common::locks::KeyedLocks;
+use airlock_common::progress::Progress;
+use airlock_common::refusal::Refusal;
+use airlock_common::task::{BoxFuture, blocking};
+use airlock_common::{OPERATOR, ids, units};
+use airlock_image::Tally;
+use airlock_vmm::{Machine, Vmm};
+use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard};
+
+use super::boot::BootSnapshots;
+use super::build::ImageBuild;
+use super::build_vm::BuildVms;
+use super::builtin::{BuiltIn, is_reserved};
+use super::catalog::Catalog;
+use super::request::BuildRequest;
+use crate::records::TemplateRecord;
+use crate::remote::RemoteStorage;
+use crate::store::Store;
+
+pub struct Templates {
+    catalog: Arc<Catalog>,
+    boots: BootSnapshots,
+    vms: BuildVms,
+    store: Arc<Store>,
+    storage: Option<Arc<dyn RemoteStorage>>,
+    /// Builds of one owner's name take turns.
+    names: KeyedLocks,
+    /// Each build holds this for reading. Builds are too long to count as the supervisor's work, which creates
+    /// queue behind.
+    builds: RwLock<()>,
+    stopping: Arc<AtomicBool>,
+}
+
+impl Templates {
+    pub(crate) fn new(vms: BuildVms, store: Arc<Store>, storage: Option<Arc<dyn RemoteStorage>>) -> Self {
+        Self {
+            catalog: Arc::new(Catalog::new(vms.home.clone(), store.clone())),
+            boots: BootSnapshots::new(vms.clone()),
+            vms,
+            store,
+            storage,
+            names: KeyedLocks::default(),
+            builds: RwLock::default(),
+            stopping: Arc::default(),
+        }
+    }
+
+    /// Returns the owner's templates and the built-in ones, by name.
+    pub fn list(&self, owner: &str) -> Result<Vec<TemplateRecord>> {
+        self.catalog.visible_to(owner)
+    }
+
+    /// Returns the names of the templates, of any owner, whose images are on this host.
+    pub fn cached(&self) -> impl Iterator<Item = String> {
+        let all = self.store.all::<TemplateRecord>().unwrap_or_default().into_iter();
+        all.filter(|template| self.vms.home.entry(Folder::Images, &template.image).exists())
+            .map(|template| template.name)
+    }
+
+    /// What was made from the template is not affected. Its files stay until `gc`.
+    pub async fn remove(&self, owner: &str, name: &str) -> Result<TemplateRecord> {
+        let template = self.catalog.find(owner, name)?.filter(|template| template.owner == owner);
+        let template = template.ok_or_else(|| Refusal::NoTemplate(name.into()).into_error())?;
+        self.store.delete(&template).await.map(|()| template)
+    }
+
+    /// Builds a template under a name that a user chose. It must run to its end, since it ends its VMs.
+    pub async fn build(&self, request: BuildRequest, progress: &Progress) -> Result<(TemplateRecord, Tally)> {
+        ids::check_name(&request.name)?;
+        if is_reserved(&request.name) {
+            return Err(error!(Invalid, "the name {:?} is reserved; choose another", request.name));
+        }
+        let _name = self.lock_name(&request, progress).await;
+        self.build_locked(request, true, progress).await
+    }
+
+    /// Finds the template that `wanted` names. Built-in ones and images are built on their first use.
+    pub(crate) async fn get_or_build(
+        &self,
+        config: &Config,
+        wanted: BuildRequest,
+        progress: &Progress,
+    ) -> Result<TemplateRecord> {
+        let BuildRequest { owner, name, .. } = &wanted;
+        if let Some(template) = self.catalog.find(owner, name)? {
+            return Ok(template);
+        }
+        if let Some(built_in) = BuiltIn::named(name) {
+            return self.catalog.built_in(built_in, config, progress).await;
+        }
+        // A mistyped name must not fetch a stranger's image.
+        if !name.contains([':', '/', '@']) {
+            return Err(Refusal::NoTemplateOrImage(name.clone()).into_error());
+        }
+        let _name = self.lock_name(&wanted, progress).await;
+        match self.catalog.find(owner, name)? {
+            Some(template) => Ok(template),
+            None => Ok(self.build_locked(wanted, false, progress).await?.0),
+        }
+    }
+
+    async fn lock_name(&self, request: &BuildRequest, progress: &Progress) -> OwnedMutexGuard<()> {
+        let on_wait = || progress.report("waiting for another build of this template");
+        self.names.lock(&format!("{} {}", request.owner, request.name), on_wait).await
+    }
+
+    fn build_locked<'a>(
+        &'a self,
+        request: BuildRequest,
+        boot: bool,
+        progress: &'a Progress,
+    ) -> BoxFuture<'a, Result<(TemplateRecord, Tally)>> {
+        Box::pin(async move {
+            let config = Config::load(&self.vms.home)?;
+            let machine = request.size.machine()?;
+            self.vms.gateway.check(&request.owner, &request.egress)?;
+            let vmm = self.vms.launcher.vmm(request.backend, &config, progress).await?;
+            let _building = self.builds.read().await;
+            let stopping = self.stopping.clone();
+            let progress = progress.clone().cancelled_if(move || stopping.load(SeqCst));
+            self.vms.launcher.check_open()?;
+
+            let image = ImageBuild {
+                catalog: self.catalog.clone(),
+                vms: self.vms.clone(),
+                config,
+                vmm: vmm.clone(),
+                request,
+                progress: progress.clone(),
+                kernel: Default::default(),
+                failure: Default::default(),
+            };
+            let (template, tally) = blocking(move || image.build()).await?;
+            if boot {
+                self.boots.get_or_boot(&vmm, &template, machine, &progress).await?;
+            }
+            let _upload = match self.storage.as_ref().filter(|_| template.owner != OPERATOR) {
+                Some(storage) => {
+                    progress.report("sending the image to the cluster's bucket");
+                    Some(storage.upload_image(&template.image).await?)
+                }
+                None => None,
+            };
+            self.store.put(&template).await?;
+            self.store.sync().map(|()| (template, tally))
+        })
+    }
+
+    /// Gives a template more names, each a record of its own. A template that had one of them is replaced.
+    pub(crate) async fn alias(&self, template: &TemplateRecord, names: &BTreeSet<String>) -> Result<()> {
+        let known = self.list(&template.owner)?;
+        let record = |name: &String| {
+            let old = known.iter().find(|old| old.owner == template.owner && old.name == *name);
+            let id = old.map_or_else(ids::new, |old| old.id.clone());
+            TemplateRecord { id, name: name.clone(), created_ms: units::now_ms(), ..template.clone() }
+        };
+        let records: Vec<_> = names.iter().map(record).collect();
+        self.store.put_all(&Vec::from_iter(&records)).await?;
+        self.store.sync()
+    }
+
+    pub(crate) async fn delete(&self, template: &TemplateRecord) -> Result<()> {
+        self.store.delete(template).await
+    }
+
+    /// Returns the folder of the snapshot that sandboxes of this template and size start from.
+    pub(crate) async fn boot_snapshot(
+        &self,
+        vmm: &Vmm,
+        template: &TemplateRecord,
+        machine: Machine,
+        progress: &Progress,
+    ) -> Result<PathBuf> {
+        self.boots.get_or_boot(vmm, template, machine, progress).await
+    }
+
+    pub(crate) fn stale_boots(&self, images: &HashSet<String>, templates: &[TemplateRecord]) -> Vec<PathBuf> {
+        self.boots.stale(images, templates)
+    }
+
+    /// Ends every build. None starts while the result is held.
+    pub(crate) async fn stop_builds(&self) -> RwLockWriteGuard<'_, ()> {
+        self.stopping.store(true, SeqCst);
+        let stopped = self.builds.write().await;
+        self.stopping.store(false, SeqCst);
+        stopped
+    }
+
+    /// Fails if a build is under way. None starts while the result is held.
+    pub(crate) fn block_builds(&self) -> Result<RwLockWriteGuard<'_, ()>> {
+        self.builds
+            .try_write()
+            .map_err(|_| error!(Refused, "a template is being built; try again after that"))
+    }
+}

@@ -1,0 +1,92 @@
+//! Runs an owner's template builds in the background.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use airlock_common::config::BackendChoice;
+use airlock_common::error::{Context, Error, Result};
+use airlock_common::progress::Progress;
+use airlock_egress::Rules;
+use airlock_image::{Inputs, Recipe};
+use airlock_vmm::Size;
+use tracing::Instrument;
+
+use super::build_jobs::{BuildJob, StartRefusal};
+use super::scope::Tenant;
+use crate::records::TemplateRecord;
+use crate::template::{BuildRequest, Source};
+
+/// Puts the files that the recipe copies into an empty folder. It may block.
+type FillContext = Box<dyn FnOnce(&Path) -> Result<()> + Send>;
+
+pub struct BuildSpec {
+    pub recipe: Recipe,
+    pub fill_context: FillContext,
+    pub no_cache: bool,
+    /// The text of a Docker config.
+    pub login: Option<String>,
+    pub backend: BackendChoice,
+    pub start: String,
+    pub ready: String,
+}
+
+impl Tenant {
+    /// Registers a build of `name`, which waits to be started.
+    pub fn add_build(&self, name: &str, aliases: BTreeSet<String>, size: Size) -> Result<Arc<BuildJob>> {
+        size.machine()?;
+        Ok(self.all.builds.add(&self.owner, name, aliases, size))
+    }
+
+    pub fn builds(&self) -> Vec<Arc<BuildJob>> {
+        self.all.builds.of(&self.owner)
+    }
+
+    /// `describe` words a failure for the owner, once.
+    pub fn start_build(
+        &self,
+        job: Arc<BuildJob>,
+        spec: BuildSpec,
+        describe: fn(Error) -> String,
+    ) -> Result<(), StartRefusal> {
+        self.all.builds.mark_started(&job)?;
+        let tenant = self.clone();
+        let building = async move { job.finish(tenant.build(&job, spec).await.map_err(describe)) };
+        tokio::spawn(building.in_current_span());
+        Ok(())
+    }
+
+    /// The template is built under a temporary name, so that only the aliases that were asked for move.
+    async fn build(&self, job: &Arc<BuildJob>, spec: BuildSpec) -> Result<()> {
+        let context = self.supervisor().home().scratch()?;
+        let private = self.supervisor().home().scratch()?;
+        tokio::task::block_in_place(|| (spec.fill_context)(context.path()))?;
+        let docker_config = private.path().join("config.json");
+        if let Some(login) = &spec.login {
+            std::fs::write(&docker_config, login).context("keeping the login")?;
+        }
+        let inputs = Inputs {
+            context: context.path().into(),
+            no_cache: spec.no_cache,
+            args: Default::default(),
+            target: None,
+        };
+        let request = BuildRequest {
+            source: Source::Recipe(spec.recipe, inputs),
+            docker_config: spec.login.map(|_| docker_config),
+            backend: Some(spec.backend),
+            size: job.size,
+            egress: Rules { allow: vec!["*:*".into()], ..Rules::default() },
+            start: spec.start,
+            ready: spec.ready,
+            ..BuildRequest::of_image(&self.owner, &format!("build-{}", job.id))
+        };
+        let logged = job.clone();
+        let templates = self.supervisor().templates();
+        let (built, _) = templates.build(request, &Progress::new(move |line| logged.log(line))).await?;
+        let aliased =
+            templates.alias(&TemplateRecord { build: job.id.clone(), ..built.clone() }, &job.aliases).await;
+        templates.delete(&built).await?;
+        aliased
+    }
+}

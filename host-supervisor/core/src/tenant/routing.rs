@@ -1,0 +1,183 @@
+//! In a cluster, decides which node must answer a request, and takes a sandbox over if its node is gone.
+//!
+//! The front end passes the request on. The node that gets it checks the credentials; they matter here only
+//! because no stranger's request may cause anything costly.
+
+use std::sync::Arc;
+
+use airlock_common::error::Result;
+
+use super::scope::{Tenant, Tenants};
+use crate::cluster::{Cluster, Requirements};
+use crate::records::{SandboxRecord, State};
+
+/// What a request wants of a sandbox.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Intent {
+    Describe,
+    Resume,
+    Remove,
+    /// Any other request about the sandbox, such as a pause or a new timeout.
+    Control,
+    /// A request for the guest itself.
+    UseGuest,
+}
+
+pub enum Route {
+    Here,
+    Forward {
+        node: String,
+    },
+    /// The sandbox's node is gone, and this record answers the request.
+    Describe(Box<SandboxRecord>),
+    Refuse(Unreachable),
+}
+
+/// Why a request can't be met for a sandbox whose node is gone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unreachable {
+    NoSnapshot,
+    /// Only a resume gives up what happened since the last snapshot.
+    NeedsResume,
+}
+
+/// What to do about a sandbox whose node has no lease.
+#[derive(Debug, PartialEq)]
+enum Orphan {
+    Describe,
+    LeaveAlone,
+    Refuse(Unreachable),
+    TakeOverHere,
+    TakeOverWhereItFits,
+}
+
+/// The node may only be cut off, so a sandbox that ran there is left alone until its owner gives up on that.
+fn decide_orphan(intent: Intent, is_authorized: bool, is_paused: bool, has_upload: bool) -> Orphan {
+    match intent {
+        Intent::Describe => Orphan::Describe,
+        Intent::UseGuest if !is_paused || !is_authorized => Orphan::LeaveAlone,
+        Intent::Remove => Orphan::TakeOverHere,
+        _ if !has_upload => Orphan::Refuse(Unreachable::NoSnapshot),
+        Intent::Control if !is_paused => Orphan::Refuse(Unreachable::NeedsResume),
+        _ => Orphan::TakeOverWhereItFits,
+    }
+}
+
+/// Routes one request.
+pub struct Router<'a> {
+    cluster: &'a Arc<dyn Cluster>,
+    is_forwarded: bool,
+}
+
+impl Tenants {
+    /// There is none outside a cluster. `is_forwarded` says that another node passed the request here.
+    pub fn router(&self, is_forwarded: bool) -> Option<Router<'_>> {
+        self.cluster.as_ref().map(|cluster| Router { cluster, is_forwarded })
+    }
+}
+
+impl Router<'_> {
+    fn to_node(&self, node: Option<String>) -> Route {
+        node.filter(|node| node != self.cluster.this_node())
+            .map_or(Route::Here, |node| Route::Forward { node })
+    }
+
+    pub fn to_builder(&self, owner: &str) -> Route {
+        self.to_node(if self.is_forwarded { None } else { self.cluster.build_node(owner) })
+    }
+
+    /// If no node has room, this node's own refusal says so.
+    pub fn to_new_sandbox(&self, requirements: &Requirements) -> Route {
+        self.to_node(self.cluster.best_node(requirements))
+    }
+
+    pub fn fits_here(&self, requirements: &Requirements) -> bool {
+        self.cluster.fits_here(requirements)
+    }
+
+    /// Routes a create that is a retry to the sandbox which its first try made.
+    pub async fn to_earlier_create(&self, tenant: &Tenant, idempotency_key: &str) -> Result<Option<Route>> {
+        match self
+            .cluster
+            .sandboxes()
+            .into_iter()
+            .find(|record| tenant.was_made_under(idempotency_key, record))
+        {
+            Some(record) => self.to_sandbox(&record.id, Intent::Describe, true).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// A request for another owner's sandbox stays here, where it is not found.
+    pub async fn to_own_sandbox(&self, tenant: &Tenant, id: &str, intent: Intent) -> Result<Route> {
+        let record = match self.cluster.sandbox(id) {
+            None => self.cluster.fresh_sandbox(id).await?,
+            known => known,
+        };
+        match record {
+            Some(record) if record.owner == tenant.owner => self.to_sandbox(id, intent, true).await,
+            _ => Ok(Route::Here),
+        }
+    }
+
+    /// `has_token` says that the front end has checked a token of this sandbox.
+    pub async fn to_guest(&self, id: &str, has_token: bool) -> Result<Route> {
+        self.to_sandbox(id, Intent::UseGuest, has_token).await
+    }
+
+    async fn to_sandbox(&self, id: &str, intent: Intent, is_authorized: bool) -> Result<Route> {
+        let cluster = self.cluster;
+        let record = match cluster.sandbox(id) {
+            Some(record) if record.node() == Some(cluster.this_node()) => Some(record),
+            // What this node knows may be a moment old.
+            known if self.is_forwarded || intent == Intent::Resume || (is_authorized && known.is_none()) => {
+                cluster.fresh_sandbox(id).await?
+            }
+            known => known,
+        };
+        let Some(record) = record else { return Ok(Route::Here) };
+        let node = record.node().unwrap_or_default();
+        let requirements = Requirements::to_resume(&record);
+        let is_paused = matches!(record.state, State::Paused { .. });
+        if node == cluster.this_node() {
+            return cluster.receive(id).await.map(|_| Route::Here);
+        }
+        if cluster.is_alive(node) {
+            let is_wanted_here = intent == Intent::Resume && is_paused && cluster.fits_here(&requirements);
+            if !is_wanted_here || cluster.request_hand_over(node, id).await.is_err() {
+                return Ok(Route::Forward { node: node.into() });
+            }
+            cluster.fresh_sandbox(id).await?;
+            return cluster.receive(id).await.map(|_| Route::Here);
+        }
+        match decide_orphan(intent, is_authorized, is_paused, record.last_upload().is_some()) {
+            Orphan::Describe => return Ok(Route::Describe(cluster.effective_record(&record).into())),
+            Orphan::LeaveAlone => return Ok(Route::Here),
+            Orphan::Refuse(reason) => return Ok(Route::Refuse(reason)),
+            Orphan::TakeOverWhereItFits if !cluster.fits_here(&requirements) => {
+                if let node @ Some(_) = cluster.best_node(&requirements) {
+                    return Ok(self.to_node(node));
+                }
+            }
+            Orphan::TakeOverWhereItFits | Orphan::TakeOverHere => {}
+        }
+        cluster.take_over(id).await.map(|_| Route::Here)
+    }
+}
+
+#[test]
+fn a_sandbox_that_may_still_run_is_taken_only_by_a_resume_or_a_removal() {
+    use Intent::*;
+    let is_taken = |intent, is_authorized, is_paused, has_upload| {
+        let verdict = decide_orphan(intent, is_authorized, is_paused, has_upload);
+        matches!(verdict, Orphan::TakeOverHere | Orphan::TakeOverWhereItFits)
+    };
+    let taken_by = |is_paused, has_upload| {
+        let all = [Describe, Resume, Remove, Control, UseGuest].into_iter();
+        all.filter(|&intent| is_taken(intent, true, is_paused, has_upload)).collect::<Vec<_>>()
+    };
+    assert_eq!(taken_by(false, false), [Remove]);
+    assert_eq!(taken_by(false, true), [Resume, Remove]);
+    assert_eq!(taken_by(true, true), [Resume, Remove, Control, UseGuest]);
+    assert!(!is_taken(UseGuest, false, true, true));
+}

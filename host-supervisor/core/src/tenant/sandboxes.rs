@@ -1,0 +1,153 @@
+//! An owner's sandboxes, each of which has a timeout: making, forking and waking them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use airlock_common::config::BackendChoice;
+use airlock_common::error::{Error, Result};
+use airlock_common::progress::Progress;
+use airlock_common::task::spawn_uncancellable;
+use airlock_common::units;
+use airlock_egress::Rules;
+use airlock_vmm::Size;
+
+use super::scope::Tenant;
+use crate::launcher::RestoreOptions;
+use crate::records::{SandboxRecord, State, TimeoutPolicy, check_env, with_idempotency_key};
+use crate::sandbox::{Request, Sandbox};
+use crate::snapshot::Snapshot;
+use crate::supervisor::{CreateRequest, ForkOptions, ForkSource};
+
+pub enum StartFrom {
+    Template {
+        name: String,
+        size: Size,
+        backend: BackendChoice,
+    },
+    /// The sandbox shows `shown_as` for its template.
+    Snapshot {
+        snapshot: Arc<Snapshot>,
+        shown_as: String,
+    },
+}
+
+pub struct NewSandbox {
+    pub from: StartFrom,
+    pub env: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+    pub egress: Rules,
+    pub ttl_ms: u64,
+    pub timeout_policy: TimeoutPolicy,
+    /// The front end's own fields, as an object.
+    pub notes: serde_json::Value,
+}
+
+impl Tenant {
+    /// Makes a sandbox, unless this node has one that was made under the same idempotency key. `prepare` runs
+    /// only if it has none, so a retry succeeds even if the request would no longer be valid.
+    pub async fn create<E: From<Error>>(
+        &self,
+        idempotency_key: Option<&str>,
+        prepare: impl FnOnce() -> Result<NewSandbox, E>,
+    ) -> Result<Sandbox, E> {
+        let mut first_try = None;
+        if let Some(key) = idempotency_key {
+            first_try = Some(self.all.creating.lock(&format!("{} {key}", self.owner), || {}).await);
+            let is_it = |sandbox: &Sandbox| sandbox.with_record(|record| self.was_made_under(key, record));
+            if let Some(earlier) = self.supervisor().list().into_iter().find(is_it) {
+                return Ok(earlier);
+            }
+        }
+        let mut new = prepare()?;
+        new.notes = with_idempotency_key(new.notes, idempotency_key);
+        let tenant = self.clone();
+        let creating = spawn_uncancellable(async move {
+            let _first_try = first_try;
+            tenant.create_now(new).await
+        });
+        Ok(creating.await?)
+    }
+
+    pub(super) fn was_made_under(&self, idempotency_key: &str, record: &SandboxRecord) -> bool {
+        record.owner == self.owner && record.idempotency_key() == Some(idempotency_key)
+    }
+
+    async fn create_now(&self, new: NewSandbox) -> Result<Sandbox> {
+        let NewSandbox { from, env, labels, egress, ttl_ms, timeout_policy, notes } = new;
+        match from {
+            StartFrom::Template { name, size, backend } => {
+                let request = CreateRequest {
+                    owner: self.owner.clone(),
+                    name: String::new(),
+                    template: name,
+                    backend: Some(backend),
+                    docker_config: None,
+                    ephemeral: false,
+                    ttl_ms: Some(ttl_ms),
+                    idle_pause_ms: None,
+                    timeout_policy: Some(timeout_policy),
+                    size,
+                    env,
+                    labels,
+                    egress,
+                    notes,
+                };
+                self.supervisor().create(request, &Progress::silent()).await
+            }
+            StartFrom::Snapshot { snapshot, shown_as } => {
+                self.check_owns(&snapshot.record.owner)?;
+                check_env(&env)?;
+                let adjust = move |record: &mut SandboxRecord| {
+                    record.setup.env.extend(env.clone());
+                    record.setup.labels = labels.clone();
+                    record.setup.egress = egress.clone();
+                    record.setup.template = shown_as.clone();
+                    record.timeout_policy = Some(timeout_policy);
+                    record.notes = notes.clone();
+                    record.expires_ms = Some(units::now_ms() + ttl_ms);
+                };
+                let source = ForkSource::Snapshot(snapshot);
+                Ok(self
+                    .supervisor()
+                    .fork_from(source, 1, RestoreOptions::default(), Arc::new(adjust))
+                    .await?
+                    .remove(0))
+            }
+        }
+    }
+
+    /// In a cluster it may make fewer than `count`, though never none.
+    pub async fn fork(&self, source: Sandbox, count: u32, ttl_ms: u64) -> Result<Vec<SandboxRecord>> {
+        let parent = source.view().record;
+        self.check_owns(&parent.owner)?;
+        let options = ForkOptions {
+            timeout_policy: parent.timeout_policy,
+            notes: with_idempotency_key(parent.notes, None),
+            expires_ms: Some(units::now_ms() + ttl_ms),
+        };
+        let all = self.all.clone();
+        spawn_uncancellable(async move {
+            match &all.cluster {
+                Some(cluster) => cluster.fork(source, count, options).await,
+                None => all.supervisor.fork_with(ForkSource::Sandbox(source), count, options).await,
+            }
+        })
+        .await
+    }
+
+    /// Sees that a sandbox runs, with at least `ttl_ms` left. One that is lost boots from its disk. Returns
+    /// whether it had to be started.
+    pub async fn connect(&self, sandbox: &Sandbox, mut options: RestoreOptions, ttl_ms: u64) -> Result<bool> {
+        // A pause that is under way must end first.
+        sandbox.request(Request::Barrier).await?;
+        let record = sandbox.view().record;
+        if !record.is_running() {
+            self.check_config()?;
+            options.cold |= matches!(record.state, State::Lost { .. });
+            sandbox.request(Request::Resume(options)).await?;
+        }
+        // The end of a suspension brings a default time, which the caller's replaces.
+        sandbox.set_timeout(ttl_ms, record.is_suspended()).await?;
+        Ok(!record.is_running())
+    }
+}

@@ -1,0 +1,189 @@
+//! The checks of owner.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use airlock_common::config::Config;
+use airlock_common::error::{Result, error};
+use airlock_common::locks::KeyedLocks;
+use airlock_common::task::spawn_uncancellable;
+use airlock_egress::secrets::{Filling, NewSecret, Secret, Source};
+use airlock_egress::{Rules, SecretRecord};
+
+use super::build_jobs::BuildJobs;
+use crate::cluster::Cluster;
+use crate::records::{SandboxRecord, TemplateRecord};
+use crate::sandbox::Sandbox;
+use crate::snapshot::Snapshot;
+use crate::supervisor::Supervisor;
+use crate::template;
+
+/// What all owners' requests share.
+pub struct Tenants {
+    pub(super) supervisor: Arc<Supervisor>,
+    pub(super) cluster: Option<Arc<dyn Cluster>>,
+    /// There is a lock for each idempotency key under way, so that a retry waits for the first try.
+    pub(super) creating: KeyedLocks,
+    pub(super) builds: BuildJobs,
+}
+
+/// An owner whose credentials have been checked.
+#[derive(Clone)]
+pub struct Tenant {
+    pub(super) all: Arc<Tenants>,
+    pub(super) owner: String,
+}
+
+impl Tenants {
+    pub fn new(supervisor: Arc<Supervisor>, cluster: Option<Arc<dyn Cluster>>) -> Arc<Self> {
+        Arc::new(Self { supervisor, cluster, creating: KeyedLocks::default(), builds: BuildJobs::default() })
+    }
+
+    pub fn authenticate(self: &Arc<Self>, key: &str) -> Option<Tenant> {
+        self.supervisor.keys().owner_of(key).map(|owner| Tenant { all: self.clone(), owner })
+    }
+
+    /// Admits an owner whom the caller knows by a token. Tokens work only while their owner has a key.
+    pub fn by_token(self: &Arc<Self>, owner: &str) -> Option<Tenant> {
+        self.supervisor.keys().has_key(owner).then(|| Tenant { all: self.clone(), owner: owner.into() })
+    }
+
+    /// Finds a sandbox on this node, for a caller who has checked its token. The operator's are never found.
+    pub fn sandbox_by_token(&self, id: &str) -> Option<Sandbox> {
+        self.supervisor.get(id).filter(|sandbox| self.supervisor.keys().has_key(&sandbox.owner()))
+    }
+
+    /// Returns the records that `wanted` picks, of any owner and on every node.
+    pub fn records(&self, wanted: impl Fn(&SandboxRecord) -> bool) -> Vec<SandboxRecord> {
+        let is_local_only = |record: &SandboxRecord| self.cluster.is_none() || record.node().is_none();
+        let local = self.supervisor.list().into_iter().filter_map(|sandbox| {
+            sandbox.with_record(|record| (wanted(record) && is_local_only(record)).then(|| record.clone()))
+        });
+        let mut records: Vec<_> = local.collect();
+        if let Some(cluster) = &self.cluster {
+            let shared = cluster.sandboxes().into_iter().filter(|record| wanted(record));
+            records.extend(shared.map(|record| cluster.effective_record(&record)));
+        }
+        records
+    }
+}
+
+impl Tenant {
+    pub fn owner(&self) -> &str {
+        &self.owner
+    }
+
+    pub(super) fn supervisor(&self) -> &Arc<Supervisor> {
+        &self.all.supervisor
+    }
+
+    /// This comes before work that reads the config, whose errors quote it and so are not for a key's eyes.
+    pub fn check_config(&self) -> Result<()> {
+        let supervisor = self.supervisor();
+        Config::load(supervisor.home())
+            .and_then(|_| supervisor.gateway().check("", &Rules::default()))
+            .map_err(|_| error!(Other, "config.toml has an error, which the operator's next create shows"))
+    }
+
+    /// Finds a sandbox on this node, by its whole id.
+    pub fn sandbox(&self, id: &str) -> Option<Sandbox> {
+        self.all.sandbox_by_token(id).filter(|sandbox| sandbox.owner() == self.owner)
+    }
+
+    /// Returns the owner's sandboxes on every node.
+    pub fn sandboxes(&self) -> Vec<SandboxRecord> {
+        self.all.records(|record| record.owner == self.owner)
+    }
+
+    /// The oldest comes first.
+    pub fn snapshots(&self) -> Vec<Arc<Snapshot>> {
+        let mut snapshots = self.supervisor().snapshots().list();
+        snapshots.retain(|snapshot| snapshot.record.owner == self.owner);
+        snapshots
+    }
+
+    pub async fn remove_snapshot(&self, snapshot: Arc<Snapshot>) -> Result<()> {
+        self.check_owns(&snapshot.record.owner)?;
+        self.supervisor().snapshots().remove(snapshot).await
+    }
+
+    /// Returns the owner's templates and the built-in ones, by name.
+    pub fn templates(&self) -> Result<Vec<TemplateRecord>> {
+        self.supervisor().templates().list(&self.owner)
+    }
+
+    /// Gives a template more names. A template that had one of them is replaced.
+    pub async fn alias_template(&self, template: TemplateRecord, names: BTreeSet<String>) -> Result<()> {
+        self.check_owns(&template.owner)?;
+        let supervisor = self.supervisor().clone();
+        spawn_uncancellable(async move { supervisor.templates().alias(&template, &names).await }).await
+    }
+
+    pub async fn remove_templates(&self, templates: Vec<TemplateRecord>) -> Result<()> {
+        templates.iter().try_for_each(|template| self.check_owns(&template.owner))?;
+        let supervisor = self.supervisor().clone();
+        spawn_uncancellable(async move {
+            for template in &templates {
+                supervisor.templates().delete(template).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub fn cache_folder(&self) -> PathBuf {
+        template::cache_folder(self.supervisor().home(), &self.owner)
+    }
+
+    pub fn secrets(&self) -> Vec<Arc<Secret>> {
+        let mut secrets = self.supervisor().secrets().list();
+        secrets.retain(|secret| secret.record.owner == self.owner);
+        secrets
+    }
+
+    pub fn secret(&self, name: &str) -> Option<Arc<Secret>> {
+        self.supervisor().secrets().find(&self.owner, name).ok()
+    }
+
+    /// A key's secret is always a plain value, since any other source would read or run something on the host.
+    /// It goes only where a sandbox's header rules name it.
+    pub async fn set_secret(
+        &self,
+        name: String,
+        value: String,
+        labels: BTreeMap<String, String>,
+    ) -> Result<Arc<Secret>> {
+        let new = NewSecret {
+            owner: self.owner.clone(),
+            name,
+            hosts: Vec::new(),
+            header: String::new(),
+            basic_user: None,
+            labels,
+            source: Source::Value(value),
+        };
+        let supervisor = self.supervisor().clone();
+        spawn_uncancellable(async move { supervisor.secrets().set(new).await }).await
+    }
+
+    pub async fn remove_secret(&self, name: &str) -> Result<()> {
+        let tenant = self.clone();
+        let name = name.to_owned();
+        spawn_uncancellable(async move { tenant.supervisor().secrets().remove(&tenant.owner, &name).await })
+            .await
+            .map(drop)
+    }
+
+    pub fn header_rule(&self, host: &str, header: &str, filling: Filling) -> Result<SecretRecord> {
+        self.supervisor().gateway().secrets.header_rule(&self.owner, host, header, filling)
+    }
+
+    pub fn check_rules(&self, rules: &Rules) -> Result<()> {
+        self.supervisor().gateway().check(&self.owner, rules)
+    }
+
+    pub(super) fn check_owns(&self, owner: &str) -> Result<()> {
+        if owner == self.owner { Ok(()) } else { Err(error!(NotFound, "it was not found")) }
+    }
+}

@@ -1,0 +1,117 @@
+//! Converts between the API's messages and the core's types.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use airlock_common::OPERATOR;
+use airlock_common::config::BackendChoice;
+use airlock_common::error::{Result, error};
+use airlock_common::home::Home;
+use airlock_core::launcher::RestoreOptions;
+use airlock_core::layout::disk_path;
+use airlock_core::sandbox::Sandbox;
+use airlock_core::snapshot::Snapshot;
+use airlock_core::supervisor::CreateRequest;
+use airlock_core::template::BASE;
+use airlock_protocol::host;
+use airlock_vmm::Size;
+use clap::ValueEnum;
+
+/// An empty path means none.
+pub fn path(bytes: &[u8]) -> Result<Option<PathBuf>> {
+    match Path::new(OsStr::from_bytes(bytes)) {
+        _ if bytes.is_empty() => Ok(None),
+        path if path.is_absolute() => Ok(Some(path.into())),
+        path => Err(error!(Invalid, "{path:?} is relative; give the supervisor an absolute path")),
+    }
+}
+
+pub fn backend(name: &str) -> Result<Option<BackendChoice>> {
+    let parse = || {
+        BackendChoice::from_str(name, true)
+            .map_err(|_| error!(Invalid, "no back end {name:?}; give auto, firecracker or qemu"))
+    };
+    (!name.is_empty()).then(parse).transpose()
+}
+
+pub fn restore(how: Option<host::Restore>) -> Result<RestoreOptions> {
+    let how = how.unwrap_or_default();
+    Ok(RestoreOptions { cold: how.cold, backend: backend(&how.backend)? })
+}
+
+pub fn create(request: host::CreateRequest) -> Result<CreateRequest> {
+    Ok(CreateRequest {
+        owner: OPERATOR.into(),
+        name: request.name,
+        template: if request.template.is_empty() { BASE.into() } else { request.template },
+        backend: backend(&request.backend)?,
+        idle_pause_ms: Some(request.idle_pause_ms).filter(|&idle| idle > 0),
+        docker_config: path(&request.docker_config)?,
+        size: Size { cpus: request.cpus, memory_bytes: request.memory_bytes, disk_bytes: request.disk_bytes },
+        env: request.env,
+        ephemeral: request.ephemeral,
+        labels: request.labels,
+        egress: super::egress::rules(request.egress),
+        timeout_policy: None,
+        notes: serde_json::Value::Null,
+        ttl_ms: Some(request.ttl_ms).filter(|&ttl| ttl > 0),
+    })
+}
+
+pub fn sandbox(home: &Home, sandbox: &Sandbox) -> host::Sandbox {
+    let view = sandbox.view();
+    let record = &view.record;
+    let setup = &view.record.setup;
+    let (state, cause) = view.state();
+    host::Sandbox {
+        id: record.id.clone(),
+        name: record.name.clone(),
+        owner: record.owner.clone(),
+        state: state.into(),
+        cause: cause.into(),
+        template: setup.template.clone(),
+        backend: setup.backend.to_string(),
+        cpus: setup.machine.cpus,
+        memory_bytes: setup.machine.memory_bytes,
+        disk_bytes: setup.machine.disk_bytes,
+        env: setup.env.clone(),
+        created_unix_ms: record.created_ms,
+        vmm_pid: view.vmm.as_ref().map_or(0, |(pid, _)| *pid),
+        idle_pause_ms: setup.idle_pause_ms,
+        parent: record.parent.clone().unwrap_or_default(),
+        disk_path: disk_path(home, record).to_string_lossy().into(),
+        labels: setup.labels.clone(),
+        expires_unix_ms: record.expires_ms,
+        egress: Some(super::egress::describe(setup.egress.clone())),
+        command: [&setup.config.entrypoint[..], &setup.config.cmd].concat(),
+        blocked: sandbox.egress.audit.blocked(),
+        forbidden: sandbox.egress.audit.forbidden(),
+    }
+}
+
+pub fn snapshot(snapshot: &Snapshot) -> host::Snapshot {
+    let record = snapshot.record.clone();
+    let (vmm, cpu, quiesced) =
+        record.saved.map(|saved| (saved.build.version, saved.build.cpu, saved.quiesced)).unwrap_or_default();
+    host::Snapshot {
+        id: record.id,
+        name: record.name,
+        owner: record.owner,
+        sandbox: record.sandbox,
+        parent: record.parent.unwrap_or_default(),
+        template: record.setup.template,
+        backend: record.setup.backend.to_string(),
+        vmm,
+        cpu,
+        agent: record.setup.agent,
+        has_memory: record.has_memory,
+        quiesced,
+        size_bytes: airlock_common::files::size_on_disk(&snapshot.folder),
+        stopped_ms: record.stopped_ms,
+        cpus: record.setup.machine.cpus,
+        memory_bytes: record.setup.machine.memory_bytes,
+        disk_bytes: record.setup.machine.disk_bytes,
+        created_unix_ms: record.created_ms,
+    }
+}

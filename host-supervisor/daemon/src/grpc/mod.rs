@@ -1,0 +1,15 @@
+//! The gRPC API: a thin adapter over the core. Its caller is the operator.
+
+mod advice;
+mod convert;
+mod egress;
+mod follow;
+mod nodes;
+mod reply;
+mod serve;
+mod service;
+mod templates;
+mod transfer;
+
+pub use self::advice::advice;
+pub use self::service::Api;

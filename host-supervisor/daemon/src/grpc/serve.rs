@@ -1,0 +1,99 @@
+//! The requests about the HTTP API: its keys, and serving it.
+
+use std::sync::Arc;
+
+use airlock_cluster::{LocalNode, PeerListener};
+use airlock_common::config::Config;
+use airlock_common::error::{Result, error};
+use airlock_common::progress::Progress;
+use airlock_core::records::KeyRecord;
+use airlock_core::supervisor::Supervisor;
+use airlock_core::tenant::Tenants;
+use airlock_e2b::{Listener, Options};
+use airlock_http::Forwarder;
+use airlock_protocol::host;
+
+use super::convert;
+use super::reply::Reporter;
+
+const DEFAULT_ADDRESS: &str = "127.0.0.1:8787";
+const DEFAULT_DOMAIN: &str = "sbx.localhost";
+
+pub fn key(record: KeyRecord, key: String) -> host::Key {
+    host::Key { id: record.id, owner: record.owner, created_unix_ms: record.created_ms, key }
+}
+
+pub fn options(request: host::ServeRequest) -> Result<Options> {
+    let or = |given: String, default: &str| if given.is_empty() { default.into() } else { given };
+    let address = or(request.listen, DEFAULT_ADDRESS);
+    let numeric =
+        address.strip_prefix("localhost:").map_or(address.clone(), |port| format!("127.0.0.1:{port}"));
+    Ok(Options {
+        address: numeric.parse().map_err(|_| {
+            error!(Invalid, "{address:?} is not an address and a port, such as {DEFAULT_ADDRESS}")
+        })?,
+        domain: or(request.domain, DEFAULT_DOMAIN),
+        tls: match (convert::path(&request.tls_certificate)?, convert::path(&request.tls_key)?) {
+            (None, None) => None,
+            (certificate, key) => Some(
+                certificate.zip(key).ok_or_else(|| error!(Invalid, "TLS needs a certificate and a key"))?,
+            ),
+        },
+        backend: convert::backend(&request.backend)?,
+        allow_emulation: request.allow_emulation,
+    })
+}
+
+/// Serves until the caller hangs up. A node takes the cluster's work for just as long.
+pub async fn serve(
+    supervisor: Arc<Supervisor>,
+    tenants: Arc<Tenants>,
+    node: Option<Arc<LocalNode>>,
+    options: Options,
+    reporter: Reporter,
+) {
+    let progress = reporter.progress();
+    let binding = async {
+        let forwarder = node.clone().map(|node| node as Arc<dyn Forwarder>);
+        let clients = Listener::bind(supervisor.clone(), tenants, forwarder, options, &progress).await?;
+        let peers = listen_to_peers(&supervisor, node, &clients, &progress).await?;
+        Ok((clients, peers))
+    };
+    let (clients, peers) = match binding.await {
+        Ok(listeners) => listeners,
+        Err(error) => {
+            reporter.send(Err(error));
+            return;
+        }
+    };
+    let serving =
+        host::Serving { address: clients.address.to_string(), domain: clients.domain_and_port().into() };
+    reporter.send(Ok(host::step::Kind::Serving(serving)));
+    tokio::select! {
+        _ = clients.run() => {}
+        Some(_) = async { Some(peers.as_ref()?.run(clients.forwarded_handler()).await) } => {}
+        () = reporter.closed() => {}
+    }
+}
+
+async fn listen_to_peers(
+    supervisor: &Supervisor,
+    node: Option<Arc<LocalNode>>,
+    clients: &Listener,
+    progress: &Progress,
+) -> Result<Option<PeerListener>> {
+    let config = Config::load(supervisor.home());
+    let Some(node) = node else {
+        if config.is_ok_and(|config| config.cluster.is_some()) {
+            return Err(error!(
+                Refused,
+                "the supervisor started before [cluster] was added; `airlock restart`"
+            ));
+        }
+        return Ok(None);
+    };
+    let vmm = supervisor.launcher().vmm(Some(clients.backend()), &config?, progress).await?;
+    let peers = PeerListener::bind(node.clone(), vmm.build.clone()).await?;
+    progress.report(format!("this is node {} of a cluster of {}", node.name(), node.nodes().len()));
+    Ok(Some(peers))
+}

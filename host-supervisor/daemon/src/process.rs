@@ -1,0 +1,126 @@
+//! The supervisor as a process: one for each home, started by the first client that needs it.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use airlock_client::daemon::{HANDOVER_DEADLINE, connect};
+use airlock_cluster::{Connection, LocalNode};
+use airlock_common::config::Config;
+use airlock_common::error::{Context, Result, error};
+use airlock_common::home::Home;
+use airlock_common::{api_level, heap, ids, socket};
+use airlock_core::store::Store;
+use airlock_core::supervisor::Supervisor;
+use airlock_protocol::host::supervisor_server::SupervisorServer;
+use airlock_protocol::{CHUNK, CONNECTION_WINDOW, DESCRIPTORS, STREAM_WINDOW};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnixListenerStream;
+
+use crate::grpc::{Api, advice};
+use crate::{log, monitor_http};
+
+/// Becomes the home's supervisor, unless it has one. `agent` is the guest agent's binary.
+pub fn run(home: Home, agent: &'static [u8]) -> Pin<Box<dyn Future<Output = Result<()>>>> {
+    // An `async fn` is compiled in the crate that polls it, and the caller's is not optimised.
+    Box::pin(supervise(home, agent))
+}
+
+async fn supervise(home: Home, agent: &'static [u8]) -> Result<()> {
+    rustix::process::umask(0o077.into());
+    // Each VM takes a handful of descriptors.
+    let max = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max });
+    let lock = home.prepare()?;
+    if !lock_home(&home, &lock).await? {
+        return Ok(());
+    }
+    let log = log::start(&home).context("opening the supervisor's log")?;
+    // The store comes first, so that a home from a newer release is refused before anything is written to it.
+    let store = Store::open(&home)?;
+    let cluster = Connection::open(&home)?;
+    let supervisor =
+        Supervisor::open(home.clone(), store, agent, cluster.as_ref().map(Connection::remote)).await?;
+    let node = cluster.map(|cluster| cluster.join(supervisor.clone(), advice));
+    // Commands that need the config say what is wrong with it, and the others still work.
+    if let Some(address) = Config::load(&home).unwrap_or_default().monitor.listen {
+        monitor_http::start(supervisor.clone(), address).await?;
+    }
+    let listener = listen(&home).context(format_args!("listening on {}", home.socket().display()))?;
+    rustix::stdio::dup2_stderr(&log).context("leaving the terminal")?;
+    tracing::info!(pid = std::process::id(), "supervisor {} is ready", env!("CARGO_PKG_VERSION"));
+    tokio::spawn(heap::trim_periodically());
+    let served = serve(supervisor.clone(), node, listener).await;
+    let _ = fs::remove_file(home.socket());
+    supervisor.prepare_to_exit().await;
+    // The lock goes with the process, once all its threads have stopped.
+    std::mem::forget(lock);
+    served
+}
+
+/// Takes the home's lock. Returns false if another supervisor has it and is serving.
+async fn lock_home(home: &Home, lock: &File) -> Result<bool> {
+    let start = Instant::now();
+    while start.elapsed() < HANDOVER_DEADLINE {
+        match lock.try_lock() {
+            Ok(()) => return Ok(true),
+            Err(TryLockError::Error(cause)) => return Err(cause).context("locking AIRLOCK_HOME"),
+            Err(TryLockError::WouldBlock) if connect(home).await?.is_some() => return Ok(false),
+            Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(5)).await,
+        }
+    }
+    Err(error!(
+        Unavailable,
+        "another supervisor holds {} but does not answer; see supervisor.log there",
+        home.path().display()
+    ))
+}
+
+fn listen(home: &Home) -> io::Result<UnixListener> {
+    let _ = fs::remove_file(home.socket());
+    let listener = socket::bind(&home.socket())?;
+    listener.set_nonblocking(true)?;
+    UnixListener::from_std(listener)
+}
+
+/// Serves until `shutdown`, or until a signal, which leaves the VMs for the next supervisor.
+async fn serve(
+    supervisor: Arc<Supervisor>,
+    node: Option<Arc<LocalNode>>,
+    listener: UnixListener,
+) -> Result<()> {
+    let stop = Arc::new(Notify::new());
+    let is_owner =
+        |peer: &UnixStream| peer.peer_cred().is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid()));
+    let clients = UnixListenerStream::new(listener).filter(|client| client.as_ref().map_or(true, is_owner));
+    let reflection =
+        || tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
+    let server = tonic::transport::Server::builder()
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .max_frame_size(CHUNK as u32)
+        .trace_fn(|_| ids::request_span())
+        .add_service(SupervisorServer::with_interceptor(
+            Api::new(supervisor, node, stop.clone()),
+            api_level::check,
+        ))
+        .add_service(reflection().build_v1().context("starting reflection")?)
+        .add_service(reflection().build_v1alpha().context("starting reflection")?)
+        .serve_with_incoming(clients);
+    let mut terminate = signal(SignalKind::terminate()).context("watching for signals")?;
+    tokio::select! {
+        served = server => served.context("serving"),
+        _ = terminate.recv() => Ok(()),
+        () = stop.notified() => {
+            // This lets the reply to `shutdown` out.
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Template builds, which an SDK requests, starts, and then polls.
+
+use std::sync::Arc;
+
+use airlock_common::ids;
+use airlock_common::units::MIB;
+use airlock_core::template;
+use airlock_core::tenant::{BuildJob, BuildPhase, BuildSpec, BuildStatus, StartRefusal, Tenant};
+use airlock_vmm::Size;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::extract::{App, Caller};
+use super::names::{self, DEFAULT_TAG, find_snapshot};
+use super::page::{self, Query};
+use super::recipe::Plan;
+use super::times::timestamp;
+use crate::failure::{Failure, Outcome, UnknownFields, parse};
+
+const MAX_LINES_IN_A_REPLY: usize = 100;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Params {
+    name: Option<String>,
+    alias: Option<String>,
+    tags: Option<Vec<String>>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    #[serde(flatten)]
+    unknown: UnknownFields,
+}
+
+fn find(tenant: &Tenant, (name, build): &(String, String)) -> Outcome<Arc<BuildJob>> {
+    let found = tenant.builds().into_iter().find(|job| job.name == *name && names::uuid(&job.id) == *build);
+    found.ok_or_else(|| Failure::not_found("build", build))
+}
+
+pub async fn request(Extension(tenant): Caller, body: Bytes) -> Outcome<(StatusCode, Json<Value>)> {
+    let params: Params = parse(&body)?;
+    params.unknown.refuse()?;
+    let full = params.name.or(params.alias).unwrap_or_default();
+    let name = names::split(&full).0;
+    let mut tags = params.tags.unwrap_or_default();
+    tags.extend(full.split_once(':').map(|(_, tag)| tag.into()));
+    tags.extend(tags.is_empty().then(|| DEFAULT_TAG.into()));
+    ids::check_name(name)?;
+    let aliases = names::tagged_names(name, &tags)?;
+    if template::is_reserved(name) || find_snapshot(&tenant, name).is_some() {
+        return Err(Failure::new(
+            StatusCode::CONFLICT,
+            format_args!("the name {name:?} is taken; choose another"),
+        ));
+    }
+    let size = Size {
+        cpus: params.cpu_count.unwrap_or(0),
+        memory_bytes: u64::from(params.memory_mb.unwrap_or(0)) * MIB,
+        disk_bytes: 0,
+    };
+    let job = tenant.add_build(name, aliases, size)?;
+    let reply = json!({
+        "templateID": name, "buildID": names::uuid(&job.id), "names": [name], "aliases": [name],
+        "tags": tags, "public": false,
+    });
+    Ok((StatusCode::ACCEPTED, Json(reply)))
+}
+
+pub async fn start(
+    State(server): App,
+    Extension(tenant): Caller,
+    Path(ids): Path<(String, String)>,
+    body: Bytes,
+) -> Outcome<StatusCode> {
+    let job = find(&tenant, &ids)?;
+    let plan = parse::<Plan>(&body)?;
+    plan.unknown.refuse()?;
+    tenant.check_config()?;
+    let owner = tenant.clone();
+    let spec = BuildSpec {
+        recipe: plan.recipe(&tenant)?,
+        login: plan.docker_config()?,
+        no_cache: plan.skips_cache(),
+        backend: server.backend,
+        start: plan.start_cmd.clone().unwrap_or_default(),
+        ready: plan.ready_cmd.clone().unwrap_or_default(),
+        fill_context: Box::new(move |context| plan.unpack_context(&owner, context)),
+    };
+    match tenant.start_build(job, spec, |error| Failure::from(error).message) {
+        Ok(()) => Ok(StatusCode::ACCEPTED),
+        Err(StartRefusal::TooManyRunning { max }) => Err(Failure::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            format_args!("{max} builds are running; wait for one"),
+        )),
+        Err(StartRefusal::AlreadyStarted) => {
+            Err(Failure::new(StatusCode::CONFLICT, "the build has started already; request another"))
+        }
+    }
+}
+
+pub async fn status(
+    Extension(tenant): Caller,
+    Path(ids): Path<(String, String)>,
+    query: Query,
+) -> Outcome<Json<Value>> {
+    let job = find(&tenant, &ids)?;
+    let offset = page::number(&query, "logsOffset")?.unwrap_or(0);
+    let limit = page::number(&query, "limit")?.unwrap_or(MAX_LINES_IN_A_REPLY).min(MAX_LINES_IN_A_REPLY);
+    Ok(Json(job.with_status(|status| describe(status, &ids, offset, limit))))
+}
+
+fn describe(status: &BuildStatus, ids: &(String, String), offset: usize, limit: usize) -> Value {
+    let lines = || status.log.iter().skip(offset).take(limit);
+    let entry =
+        |(ms, line): &(u64, String)| json!({"timestamp": timestamp(*ms), "message": line, "level": "info"});
+    let mut reply = json!({
+        "templateID": ids.0,
+        "buildID": ids.1,
+        "status": match status.phase {
+            BuildPhase::Waiting => "waiting",
+            // Older SDKs stop reading the log at the first reply that says that the build is over.
+            _ if status.log.len() > offset.saturating_add(limit) => "building",
+            BuildPhase::Building => "building",
+            BuildPhase::Ready => "ready",
+            BuildPhase::Failed(_) => "error",
+        },
+        "logs": lines().map(|(_, line)| line).collect::<Vec<_>>(),
+        "logEntries": lines().map(entry).collect::<Vec<_>>(),
+    });
+    if let BuildPhase::Failed(message) = &status.phase {
+        reply["reason"] = json!({"message": message});
+    }
+    reply
+}

@@ -1,0 +1,145 @@
+//! Makes sandboxes: from a template, from a snapshot, or as forks of another.
+
+use std::collections::BTreeMap;
+
+use airlock_common::units::MIB;
+use airlock_core::records::TimeoutPolicy;
+use airlock_core::template::BASE;
+use airlock_core::tenant::{NewSandbox, StartFrom, Tenant};
+use airlock_vmm::Size;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use axum::{Extension, Json};
+use bytes::Bytes;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::describe::with_tokens;
+use super::extract::{App, Caller, OwnSandbox};
+use super::names::{find_snapshot, resolve_template};
+use super::network::Network;
+use super::times::{DEFAULT_TIMEOUT_S, millis};
+use crate::failure::{Failure, Outcome, UnknownFields, parse};
+use crate::notes::Notes;
+use crate::server::Server;
+use crate::wire::{IDEMPOTENCY_KEY, header};
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct CreateParams {
+    #[serde(rename = "templateID")]
+    template: Option<String>,
+    timeout: Option<u32>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u32>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Network>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    /// A token is needed whatever this says, and SDKs send any that they are given.
+    #[serde(rename = "secure")]
+    _secure: IgnoredAny,
+    /// The SDK itself starts the template's MCP gateway.
+    #[serde(rename = "mcp")]
+    _mcp: IgnoredAny,
+    #[serde(flatten)]
+    unknown: UnknownFields,
+}
+
+#[derive(Deserialize)]
+struct AutoResume {
+    enabled: bool,
+}
+
+pub async fn create(
+    State(server): App,
+    Extension(tenant): Caller,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Outcome<(StatusCode, Json<Value>)> {
+    let new = parse(&body)?;
+    let sandbox =
+        tenant.create(header(&headers, IDEMPOTENCY_KEY), || translate(&server, &tenant, new)).await?;
+    Ok((StatusCode::CREATED, Json(with_tokens(&server, &sandbox.view().record))))
+}
+
+fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<NewSandbox> {
+    new.unknown.refuse()?;
+    tenant.check_config()?;
+    let ttl_ms = millis(new.timeout.unwrap_or(DEFAULT_TIMEOUT_S));
+    let timeout_policy = TimeoutPolicy {
+        pauses: new.auto_pause.unwrap_or(false),
+        keeps_memory: new.auto_pause_memory.unwrap_or(true),
+        wakes: new.auto_resume.is_some_and(|resume| resume.enabled),
+        renewal_ms: ttl_ms.max(millis(DEFAULT_TIMEOUT_S)),
+        retention_ms: new.paused_retention_seconds.map(millis),
+        is_suspended: false,
+    };
+    let network = new.network.unwrap_or_default();
+    let mut notes = Notes::default();
+    network.note_ingress(&mut notes)?;
+    let egress = network.egress(tenant, new.allow_internet_access, &mut notes)?;
+    let env = new.env_vars.unwrap_or_default();
+    let labels = new.metadata.unwrap_or_default();
+    let notes = notes.to_value();
+    let size = Size {
+        cpus: new.cpu_count.unwrap_or(0),
+        memory_bytes: u64::from(new.memory_mb.unwrap_or(0)) * MIB,
+        disk_bytes: 0,
+    };
+    let wanted = new.template.unwrap_or_else(|| BASE.into());
+
+    let from = match find_snapshot(tenant, &wanted) {
+        Some(snapshot) => {
+            let machine = snapshot.record.setup.machine;
+            if ![0, machine.cpus].contains(&size.cpus)
+                || ![0, machine.memory_bytes].contains(&size.memory_bytes)
+            {
+                return Err(Failure::unsupported("a cpuCount or memoryMB that differs from the snapshot's"));
+            }
+            StartFrom::Snapshot { snapshot, shown_as: wanted }
+        }
+        None => {
+            StartFrom::Template { name: resolve_template(tenant, &wanted)?, size, backend: server.backend }
+        }
+    };
+    Ok(NewSandbox { from, env, labels, egress, ttl_ms, timeout_policy, notes })
+}
+
+#[derive(Deserialize)]
+struct ForkParams {
+    timeout: Option<u32>,
+    count: Option<u32>,
+    #[serde(flatten)]
+    unknown: UnknownFields,
+}
+
+pub async fn fork(
+    State(server): App,
+    Extension(tenant): Caller,
+    OwnSandbox(source): OwnSandbox,
+    body: Bytes,
+) -> Outcome<(StatusCode, Json<Vec<Value>>)> {
+    let ForkParams { timeout, count, unknown } = parse(&body)?;
+
+    unknown.refuse()?;
+    tenant.check_config()?;
+    if count == Some(0) {
+        return Err(Failure::invalid("count must be at least 1"));
+    }
+    if !source.with_record(|record| record.is_running()) {
+        return Err(Failure::new(StatusCode::CONFLICT, "the sandbox is paused; connect to it first"));
+    }
+    let count = count.unwrap_or(1);
+    let children = tenant.fork(source, count, millis(timeout.unwrap_or(DEFAULT_TIMEOUT_S))).await?;
+    let missing = json!({"error": {"code": 503, "message": "no node could start this fork; try again"}});
+    let made = children.iter().map(|child| json!({"sandbox": with_tokens(&server, child)}));
+    Ok((StatusCode::CREATED, Json(made.chain(std::iter::repeat(missing)).take(count as usize).collect())))
+}

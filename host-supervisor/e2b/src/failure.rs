@@ -1,0 +1,128 @@
+//! An error as E2B's SDKs expect it: a status, and `{code, message}`.
+
+use std::time::Duration;
+
+use airlock_common::error::{Error, ErrorKind};
+use axum::Json;
+use axum::http::header::RETRY_AFTER;
+use axum::http::{Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::advice::advice;
+
+pub type Outcome<T> = Result<T, Failure>;
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub status: StatusCode,
+    pub message: String,
+    retry_after: Option<Duration>,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string(), retry_after: None }
+    }
+
+    pub fn invalid(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn unauthorized(message: impl ToString) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, message)
+    }
+
+    pub fn not_found(kind: &str, name: &str) -> Self {
+        Self::new(StatusCode::NOT_FOUND, format_args!("{kind} {name:?} was not found"))
+    }
+
+    pub fn unsupported(what: &str) -> Self {
+        Self::invalid(format_args!("Airlock does not implement {what}; leave it out"))
+    }
+
+    /// This answers a request into a sandbox. SDKs look for these words.
+    pub fn gone(id: &str) -> Self {
+        Self::new(StatusCode::BAD_GATEWAY, format_args!("the sandbox {id:?} was not found, or is paused"))
+    }
+
+    /// The cause may tell of the host's files and settings, so it goes only to the log.
+    pub fn internal(cause: impl std::fmt::Display) -> Self {
+        let mark = airlock_common::ids::new();
+        tracing::warn!(mark, "an HTTP request failed: {cause}");
+        Self::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            format_args!("the host failed; its operator will find {mark} in supervisor.log"),
+        )
+    }
+
+    /// An error that the guest gave holds nothing of the host's.
+    pub fn from_guest(error: Error) -> Self {
+        let error = error.advise(advice);
+        match error.kind() {
+            ErrorKind::Other => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+            ErrorKind::PermissionDenied => Self::invalid(error),
+            // In E2B the user is a login, so one that the guest lacks fails to authenticate.
+            ErrorKind::UnknownUser => Self::unauthorized(error),
+            ErrorKind::Refused | ErrorKind::Unavailable => Self::new(StatusCode::BAD_GATEWAY, error),
+            _ => error.into(),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let error = error.advise(advice);
+        let status = match error.kind() {
+            ErrorKind::Invalid
+            | ErrorKind::CommandNotFound
+            | ErrorKind::NotExecutable
+            | ErrorKind::UnknownUser => StatusCode::BAD_REQUEST,
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::AlreadyExists | ErrorKind::Refused => StatusCode::CONFLICT,
+            ErrorKind::Exhausted if error.retry_after().is_some() => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Exhausted => StatusCode::INSUFFICIENT_STORAGE,
+            ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            _ => return Self::internal(error),
+        };
+        Self { retry_after: error.retry_after(), ..Self::new(status, error) }
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let body = Json(json!({"code": self.status.as_u16(), "message": self.message}));
+        let hint = self.retry_after.map(|wait| [(RETRY_AFTER, wait.as_secs())]);
+        (self.status, [("should-retry", "false")], hint, body).into_response()
+    }
+}
+
+pub async fn unimplemented(method: Method, uri: Uri) -> Failure {
+    Failure::new(
+        StatusCode::NOT_IMPLEMENTED,
+        format_args!("Airlock does not implement {method} {}", uri.path()),
+    )
+}
+
+/// Reads a body of JSON. An empty one is an empty object.
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Outcome<T> {
+    serde_json::from_slice(if body.is_empty() { b"{}" } else { body })
+        .map_err(|error| Failure::invalid(format_args!("the body is not what this route takes: {error}")))
+}
+
+/// The fields of a body that nothing here reads.
+#[derive(Debug, Default, serde::Deserialize)]
+pub struct UnknownFields(Map<String, Value>);
+
+impl UnknownFields {
+    /// Refuses, by its name, the first that asks for anything.
+    pub fn refuse(&self) -> Outcome<()> {
+        let is_empty =
+            |value: &Value| [json!(null), json!(false), json!(""), json!([]), json!({})].contains(value);
+        self.0
+            .iter()
+            .find(|(_, value)| !is_empty(value))
+            .map_or(Ok(()), |(name, _)| Err(Failure::unsupported(name)))
+    }
+}

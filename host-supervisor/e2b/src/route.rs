@@ -1,0 +1,158 @@
+//! In a cluster, tells the core what a request is for, and passes the request to the node that the core names.
+
+use airlock_common::units::MIB;
+use airlock_core::cluster::Requirements;
+use airlock_core::template::BASE;
+use airlock_core::tenant::{Intent, Route, Router, Tenant, Unreachable};
+use airlock_http::{Forwarded, Forwarder};
+use airlock_vmm::Size;
+use axum::Json;
+use axum::body::{Body, to_bytes};
+use axum::extract::Request;
+use axum::http::header::HOST;
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use serde_json::Value;
+
+use crate::failure::{Failure, Outcome};
+use crate::server::Server;
+use crate::wire::{ACCESS_TOKEN, IDEMPOTENCY_KEY, TRAFFIC_TOKEN, authority, header};
+use crate::{control, envd};
+
+/// A second hop is for a sandbox that has just moved.
+const MAX_HOPS: u8 = 2;
+const MAX_CREATE_BYTES: usize = 2 << 20;
+
+pub enum Routed {
+    Here(Request),
+    Answered(Response),
+}
+
+pub async fn route(server: &Server, request: Request, forwarded: Forwarded) -> Outcome<Routed> {
+    match server.tenants.router(forwarded.hops > 0).zip(server.forwarder.as_deref()) {
+        Some((router, forwarder)) => Routing { server, router, forwarder, forwarded }.route(request).await,
+        None => Ok(Routed::Here(request)),
+    }
+}
+
+struct Routing<'a> {
+    server: &'a Server,
+    router: Router<'a>,
+    forwarder: &'a dyn Forwarder,
+    forwarded: Forwarded,
+}
+
+impl Routing<'_> {
+    async fn route(&self, request: Request) -> Outcome<Routed> {
+        let Self { server, router, .. } = self;
+        if let Some((id, _)) = server.target(&request)? {
+            let has_token =
+                [ACCESS_TOKEN, TRAFFIC_TOKEN].iter().any(|name| server.has_token(&request, name, &id));
+            return self.follow(router.to_guest(&id, has_token).await?, request).await;
+        }
+        if envd::is_signed(&request) {
+            let id = envd::signer(server, &request, None)?;
+            return self.follow(router.to_guest(&id, true).await?, request).await;
+        }
+        let tenant = server.tenant_of(&request);
+        let uri = request.uri().clone();
+        let path: Vec<&str> =
+            uri.path().split('/').skip(1).skip_while(|part| ["v2", "v3"].contains(part)).collect();
+        let method = request.method().clone();
+        let route = match (&path[..], method, tenant) {
+            (["templates", _, "files", _], Method::PUT, None) => {
+                let owner =
+                    uri.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("owner="));
+                router.to_builder(owner.unwrap_or_default())
+            }
+            (["templates"], Method::POST, Some(tenant))
+            | (["templates", _, "files" | "builds", ..], _, Some(tenant)) => {
+                router.to_builder(tenant.owner())
+            }
+            (["sandboxes"], Method::POST, Some(tenant)) if self.forwarded.hops == 0 => {
+                return self.route_create(request, &tenant).await;
+            }
+            (["sandboxes", id, rest @ ..], method, Some(tenant)) => {
+                let intent = match (rest, method) {
+                    ([], Method::GET) => Intent::Describe,
+                    ([], Method::DELETE) => Intent::Remove,
+                    (["connect" | "resume"], Method::POST) => Intent::Resume,
+                    _ => Intent::Control,
+                };
+                router.to_own_sandbox(&tenant, id, intent).await?
+            }
+            _ => Route::Here,
+        };
+        self.follow(route, request).await
+    }
+
+    async fn route_create(&self, request: Request, tenant: &Tenant) -> Outcome<Routed> {
+        let (head, body) = request.into_parts();
+        let body = to_bytes(body, MAX_CREATE_BYTES).await.map_err(Failure::invalid)?;
+        let request = || Request::from_parts(head.clone(), Body::from(body.clone()));
+        if let Some(key) = header(&head.headers, IDEMPOTENCY_KEY)
+            && let Some(route) = self.router.to_earlier_create(tenant, key).await?
+        {
+            return self.follow(route, request()).await;
+        }
+        let params = serde_json::from_slice::<Value>(&body).unwrap_or_default();
+        let template = params["templateID"].as_str().unwrap_or(BASE);
+        let number = |name: &str| params[name].as_u64().unwrap_or(0);
+        let size = Size {
+            cpus: number("cpuCount") as u32,
+            memory_bytes: number("memoryMB").saturating_mul(MIB),
+            disk_bytes: 0,
+        };
+        let snapshot = control::find_snapshot(tenant, template);
+        let requirements = match snapshot.as_ref().map(|snapshot| &snapshot.record) {
+            Some(record) => Requirements {
+                template,
+                machine: record.setup.machine,
+                vmm: record.memory().map(|saved| &saved.build),
+            },
+            None => Requirements { template, machine: size.machine()?, vmm: None },
+        };
+        let routed = self.follow(self.router.to_new_sandbox(&requirements), request()).await;
+        // The node may have died, or have less room than it seemed to.
+        let has_failed = match &routed {
+            Ok(Routed::Answered(reply)) => [429, 503].contains(&reply.status().as_u16()),
+            Ok(Routed::Here(_)) => false,
+            Err(_) => true,
+        };
+        if has_failed && self.router.fits_here(&requirements) { Ok(Routed::Here(request())) } else { routed }
+    }
+
+    async fn follow(&self, route: Route, request: Request) -> Outcome<Routed> {
+        match route {
+            Route::Here => Ok(Routed::Here(request)),
+            Route::Forward { node } => self.forward(&node, request).await.map(Routed::Answered),
+            Route::Describe(record) => {
+                Ok(Routed::Answered(Json(control::with_tokens(self.server, &record)).into_response()))
+            }
+            Route::Refuse(Unreachable::NoSnapshot) => Err(Failure::new(
+                StatusCode::CONFLICT,
+                "the sandbox is lost with its node, and has no snapshot; kill it, or wait for the node",
+            )),
+            Route::Refuse(Unreachable::NeedsResume) => Err(Failure::new(
+                StatusCode::CONFLICT,
+                "the sandbox is lost with its node; connect to it to go on from its last snapshot",
+            )),
+        }
+    }
+
+    async fn forward(&self, node: &str, mut request: Request) -> Outcome<Response> {
+        let unreachable = || {
+            Failure::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                format_args!("node {node} can't be reached; try again"),
+            )
+        };
+        if self.forwarded.hops >= MAX_HOPS {
+            return Err(unreachable());
+        }
+        let host = HeaderValue::try_from(authority(&request)).map_err(Failure::invalid)?;
+        request.headers_mut().insert(HOST, host);
+        let forwarded = Forwarded { hops: self.forwarded.hops + 1, ..self.forwarded };
+        self.forwarder.forward(node, request, forwarded).await.ok_or_else(unreachable)
+    }
+}

@@ -1,0 +1,133 @@
+//! Serves one TCP connection: checks it, dials the server, and relays it while the policy allows it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use airlock_protocol::net::GATEWAY;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+
+use crate::audit::{Entry, Outcome};
+use crate::flow::{Flow, FlowError};
+use crate::policy::{Destination, Refusal, ResolvedAddress, Target};
+use crate::prefixed_io::PrefixedIo;
+use crate::session::Session;
+use crate::sniff::sniff;
+use crate::tcp::{IncomingConnection, Stream, Traffic};
+use crate::upstream::Upstream;
+use crate::{dial, dns, inspect};
+
+const COPY_BUFFER_BYTES: usize = 64 << 10;
+
+/// Logs a flow's end when dropped, which also covers the end of its VM.
+struct CloseLogger {
+    flow: Arc<Flow>,
+    traffic: Arc<Traffic>,
+    error: Option<FlowError>,
+}
+
+impl Drop for CloseLogger {
+    fn drop(&mut self) {
+        let sent = self.traffic.sent.load(Relaxed);
+        let received = self.traffic.received.load(Relaxed);
+        let entry =
+            Entry { sent_bytes: Some(sent), received_bytes: Some(received), ..self.flow.entry("close") };
+        self.flow.session.record(match self.error.take() {
+            None => entry,
+            Some(FlowError::Refused(refusal)) => entry.refused(&refusal),
+            Some(FlowError::Denied(reason)) => entry.denied(reason),
+            Some(FlowError::Failed(reason)) => entry.failed(reason),
+        });
+    }
+}
+
+pub async fn serve(session: Arc<Session>, incoming: IncomingConnection) {
+    if (*incoming.to().ip(), incoming.to().port()) == (GATEWAY, dns::PORT) {
+        return incoming.accept(Arc::default(), |stream| dns::serve(session, stream)).await;
+    }
+    // The guest is answered only after the server has been, so a refusal of either kind fails its connect.
+    let (flow, upstream) = match open(&session, session.destination(incoming.to())).await {
+        Ok(opened) => opened,
+        Err(entry) => return session.record(*entry),
+    };
+    // For an inspected flow, each request's own entry says which rule it needs.
+    let needs = if flow.approval.inspect { String::new() } else { flow.to.to_string() };
+    session.record(Entry { needs, ..flow.entry("connect") });
+    let flow = Arc::new(flow);
+    let traffic = Arc::<Traffic>::default();
+    let mut logger = CloseLogger { flow: flow.clone(), traffic: traffic.clone(), error: None };
+    let relay = move |guest| async move {
+        let relaying = async {
+            match flow.approval.inspect {
+                // The future is boxed, so that other flows don't pay for its size.
+                true => Box::pin(inspect::serve(&flow, guest, upstream)).await,
+                false => pass_through(&flow, guest, upstream).await,
+            }
+        };
+        let error = tokio::select! {
+            biased;
+            error = flow.revoked() => Some(error),
+            relayed = relaying => relayed.err(),
+        };
+        logger.error = error;
+        drop(logger);
+    };
+    incoming.accept(traffic, relay).await;
+}
+
+async fn open(session: &Arc<Session>, to: Destination) -> Result<(Flow, Upstream), Box<Entry>> {
+    let effective = session.egress.effective_policy();
+    let entry = Entry { needs: to.to_string(), ..Entry::about("connect", &to) };
+    let refused = |refusal: Refusal| entry.clone().refused(&refusal);
+    if let Target::Name(_) = to.target {
+        effective.policy.check_connection(&to, None).map_err(refused)?;
+    }
+    let failed = |error| entry.clone().failed(error);
+    let addresses = dial::resolve(&effective.settings, &to.target).await.map_err(failed)?;
+    let check = |resolved| effective.policy.check_connection(&to, Some(resolved));
+    let (allowed, blocked): (Vec<_>, Vec<_>) =
+        addresses.into_iter().map(dial::classify).partition(|&resolved| check(resolved).is_ok());
+    if let ([], [first, ..]) = (&allowed[..], &blocked[..]) {
+        check(*first).map_err(refused)?;
+    }
+    let is_local = |resolved: &ResolvedAddress| {
+        resolved.is_own || resolved.address.is_loopback() || resolved.address.is_unspecified()
+    };
+    if session.egress.gateway.is_served(to.port) && allowed.iter().any(is_local) {
+        return Err(entry.denied("it leads to the supervisor itself").into());
+    }
+    let (upstream, resolved) = dial::connect(&effective.settings, allowed, to.port).await.map_err(failed)?;
+    let approval = check(resolved).map_err(refused)?;
+    Ok((Flow::new(session.clone(), to, resolved, approval), upstream))
+}
+
+async fn pass_through(flow: &Flow, guest: Stream, upstream: Upstream) -> Result<(), FlowError> {
+    let mut upstream = ResetOnDrop(Some(upstream));
+    let Some(server) = &mut upstream.0 else { return Ok(()) };
+    let (mut from_guest, to_guest) = tokio::io::split(guest);
+    let (from_server, to_server) = tokio::io::split(server);
+    let upload = async {
+        let (preamble, prefix) = sniff(&mut from_guest).await?;
+        flow.check_preamble(&preamble)?;
+        copy(PrefixedIo::new(prefix, from_guest), to_server).await
+    };
+    tokio::try_join!(upload, copy(from_server, to_guest))?;
+    upstream.0 = None;
+    Ok(())
+}
+
+/// Resets the connection when dropped, so that the server can't mistake a partial upload for a whole one.
+struct ResetOnDrop(Option<Upstream>);
+
+impl Drop for ResetOnDrop {
+    fn drop(&mut self) {
+        let _ = self.0.as_ref().map(|upstream| upstream.inner.set_zero_linger());
+    }
+}
+
+/// Copies one direction, and then half-closes it.
+async fn copy(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Result<(), FlowError> {
+    tokio::io::copy_buf(&mut BufReader::with_capacity(COPY_BUFFER_BYTES, from), &mut to).await?;
+    // This fails only if that side is gone, and what it sent before going may still be on its way.
+    let _ = to.shutdown().await;
+    Ok(())
+}

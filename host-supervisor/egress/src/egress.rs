@@ -1,0 +1,65 @@
+//! One sandbox's rules and audit log, which outlast its VMs.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use airlock_common::OPERATOR;
+use airlock_common::error::Result;
+use airlock_common::locks::lock;
+
+use crate::audit::Audit;
+use crate::effective_policy::EffectivePolicy;
+use crate::gateway::Gateway;
+use crate::rules::Rules;
+
+/// A policy stays valid until the gateway's revision differs from this one.
+type CachedPolicy = (u64, Arc<EffectivePolicy>);
+
+pub struct Egress {
+    pub audit: Audit,
+    pub(crate) gateway: Arc<Gateway>,
+    owner: String,
+    rules: Mutex<(Rules, Option<CachedPolicy>)>,
+}
+
+impl Egress {
+    /// The log is kept in `folder`.
+    pub fn new(gateway: &Arc<Gateway>, owner: &str, rules: Rules, folder: PathBuf) -> Arc<Self> {
+        let rules = Mutex::new((rules, None));
+        Arc::new(Self { audit: Audit::new(folder), gateway: gateway.clone(), owner: owner.into(), rules })
+    }
+
+    /// Returns the CA that the guest must trust, as PEM.
+    pub fn ca_certificate(&self) -> &str {
+        self.gateway.ca_certificate()
+    }
+
+    /// Checks rules as [`Gateway::check`] does, for this sandbox's owner.
+    pub fn check_rules(&self, rules: &Rules) -> Result<()> {
+        self.gateway.check(&self.owner, rules)
+    }
+
+    /// Open connections are checked against the new rules.
+    pub fn set_rules(&self, rules: Rules) {
+        *lock(&self.rules) = (rules, None);
+        self.gateway.revise();
+    }
+
+    /// The operator's sandboxes belong to no cluster, so no fence stops them.
+    pub fn check_fence(&self) -> Result<()> {
+        if self.owner == OPERATOR { Ok(()) } else { self.gateway.fence.check() }
+    }
+
+    pub(crate) fn effective_policy(&self) -> Arc<EffectivePolicy> {
+        if self.check_fence().is_err() {
+            return Arc::new(EffectivePolicy::deny_all("this node has no lease"));
+        }
+        let revision = self.gateway.revision();
+        let (rules, cached) = &mut *lock(&self.rules);
+        cached.take_if(|(cached_revision, _)| *cached_revision != revision);
+        cached
+            .get_or_insert_with(|| (revision, Arc::new(self.gateway.effective_policy(&self.owner, rules))))
+            .1
+            .clone()
+    }
+}

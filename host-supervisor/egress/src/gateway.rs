@@ -1,0 +1,166 @@
+//! Holds what all sandboxes' egress shares: the operator's settings, the secrets and the CA.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use airlock_common::config::Config;
+use airlock_common::error::{Error, Result, error};
+use airlock_common::fence::Fence;
+use airlock_common::home::Home;
+use airlock_common::locks::lock;
+use tokio::sync::watch;
+
+use crate::ca::CertificateAuthority;
+use crate::effective_policy::EffectivePolicy;
+use crate::policy::rule::{ALL_PORTS, WEB_PORTS};
+use crate::rules::Rules;
+use crate::secrets::{Secret, SecretRecord, Secrets};
+use crate::settings::Settings;
+
+/// Open connections see a changed config within this time. New ones check for themselves.
+const CONFIG_POLL_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_RULES: usize = 4096;
+
+pub struct Gateway {
+    pub secrets: Secrets,
+    pub(crate) ca: CertificateAuthority,
+    pub(crate) fence: Fence,
+    home: Home,
+    loaded: Mutex<LoadedSettings>,
+    /// The supervisor itself listens on these ports.
+    served_ports: Mutex<Vec<u16>>,
+    /// This counts the changes that could alter a decision.
+    revision: watch::Sender<u64>,
+}
+
+/// These are the inode, size and ctime of `config.toml` and of `resolv.conf`.
+type FileStamps = [Option<(u64, u64, i64, i64)>; 2];
+
+struct LoadedSettings {
+    stamps: Option<FileStamps>,
+    /// These are the last settings that loaded without an error.
+    settings: Arc<Settings>,
+    error: Option<Error>,
+}
+
+impl Gateway {
+    /// The gateway has no secrets until [`Self::load_secrets`].
+    pub fn open(home: &Home, fence: Fence) -> Result<Arc<Self>> {
+        let gateway = Arc::new(Self {
+            secrets: Secrets::open(home)?,
+            ca: CertificateAuthority::open(home)?,
+            fence,
+            home: home.clone(),
+            loaded: Mutex::new(LoadedSettings {
+                stamps: None,
+                settings: Arc::new(Settings::deny_all("config.toml has an error")),
+                error: None,
+            }),
+            served_ports: Mutex::default(),
+            revision: watch::Sender::new(0),
+        });
+        let weak = Arc::downgrade(&gateway);
+        tokio::spawn(async move {
+            while weak.upgrade().map(|gateway| gateway.revision()).is_some() {
+                tokio::time::sleep(CONFIG_POLL_INTERVAL).await;
+            }
+        });
+        Ok(gateway)
+    }
+
+    /// Returns the certificate as PEM.
+    pub fn ca_certificate(&self) -> &str {
+        &self.ca.certificate
+    }
+
+    /// Fails if the rules are invalid, or if the config has an error.
+    pub fn check(&self, owner: &str, rules: &Rules) -> Result<()> {
+        if rules.allow.len() + rules.deny.len() + rules.secrets.len() + rules.headers.len() > MAX_RULES {
+            return Err(error!(Invalid, "a sandbox takes up to {MAX_RULES} rules; use wildcards or ranges"));
+        }
+        let mut loaded = lock(&self.loaded);
+        // The fix may have been to a file that the config names.
+        if loaded.error.is_some() {
+            loaded.stamps = None;
+        }
+        self.reload_if_changed(&mut loaded);
+        loaded.error.clone().map_or(Ok(()), Err)?;
+        loaded.settings.rules(&rules.allow, WEB_PORTS)?;
+        loaded.settings.rules(&rules.deny, ALL_PORTS)?;
+        rules.secrets.iter().try_for_each(|name| self.secrets.find(owner, name).map(drop))
+    }
+
+    /// Adds or replaces a secret from [`Secrets::prepare`]. It applies from each sandbox's next request.
+    ///
+    /// The caller stores secrets, and must serialise this with the other two writers.
+    pub fn insert_secret(&self, secret: Arc<Secret>) {
+        self.secrets.insert(secret);
+        self.revise();
+    }
+
+    pub fn remove_secret(&self, secret: &Secret) {
+        self.secrets.remove(secret);
+        self.revise();
+    }
+
+    /// Replaces every owner's secrets with these.
+    pub fn load_secrets(&self, records: Vec<SecretRecord>) -> Result<()> {
+        if self.secrets.replace_all(records)? {
+            self.revise();
+        }
+        Ok(())
+    }
+
+    /// No sandbox may reach a port that the supervisor serves on this host, whatever the config opens.
+    pub fn set_served(&self, port: u16, is_served: bool) {
+        let mut served_ports = lock(&self.served_ports);
+        if is_served {
+            served_ports.push(port);
+        } else if let Some(index) = served_ports.iter().position(|&known| known == port) {
+            served_ports.remove(index);
+        }
+    }
+
+    pub(crate) fn is_served(&self, port: u16) -> bool {
+        lock(&self.served_ports).contains(&port)
+    }
+
+    /// Makes every open connection check the policy again.
+    pub fn revise(&self) {
+        self.revision.send_modify(|revision| *revision += 1);
+    }
+
+    pub(crate) fn revisions(&self) -> watch::Receiver<u64> {
+        self.revision.subscribe()
+    }
+
+    pub(crate) fn revision(&self) -> u64 {
+        self.reload_if_changed(&mut lock(&self.loaded));
+        *self.revision.borrow()
+    }
+
+    fn reload_if_changed(&self, loaded: &mut LoadedSettings) {
+        let stamp = |path: &Path| {
+            path.metadata().ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+        };
+        let stamps = Some([stamp(&Config::path(&self.home)), stamp("/etc/resolv.conf".as_ref())]);
+        if std::mem::replace(&mut loaded.stamps, stamps) == stamps {
+            return;
+        }
+        loaded.error = Settings::load(&self.home).map(|settings| loaded.settings = Arc::new(settings)).err();
+        if loaded.error.is_some() {
+            // The error would quote the line, which may hold the proxy's password.
+            tracing::warn!(
+                "config.toml has an error, which `airlock create` shows; egress keeps its last settings"
+            );
+        }
+        self.revise();
+    }
+
+    pub(crate) fn effective_policy(&self, owner: &str, rules: &Rules) -> EffectivePolicy {
+        let settings = lock(&self.loaded).settings.clone();
+        EffectivePolicy::new(owner, rules, settings, &self.secrets)
+    }
+}

@@ -1,0 +1,256 @@
+//! Handles one inspected request: checks it, adds its secrets, forwards it, and logs it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use airlock_common::locks::lock;
+use airlock_common::refusal::Refusal;
+use airlock_common::text;
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use http_body_util::combinators::BoxBody;
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
+use hyper::http::request::Parts;
+use hyper::{Method, Response, StatusCode};
+
+use super::headers;
+use super::reply::{self, Reply};
+use super::request_guard::RequestGuard;
+use super::scrub::{PatternCache, Patterns};
+use super::websocket::{Tunnel, Upgrade};
+use crate::audit::{Entry, Outcome};
+use crate::effective_policy::EffectivePolicy;
+use crate::flow::Flow;
+use crate::policy::rule::Rule;
+use crate::policy::{Request, RequestApproval};
+use crate::secrets::{Revealed, placeholder};
+use crate::session::MAX_REQUESTS;
+
+const MAX_LOGGED_BYTES: usize = 256;
+
+type UpstreamBody = BoxBody<Bytes, hyper::Error>;
+
+pub enum Sender {
+    Http1(tokio::sync::Mutex<http1::SendRequest<UpstreamBody>>),
+    Http2(http2::SendRequest<UpstreamBody>),
+}
+
+impl Sender {
+    async fn send(&self, request: hyper::Request<UpstreamBody>) -> hyper::Result<Response<Incoming>> {
+        match self {
+            Self::Http1(sender) => {
+                let mut sender = sender.lock().await;
+                sender.ready().await?;
+                sender.send_request(request).await
+            }
+            Self::Http2(sender) => sender.clone().send_request(request).await,
+        }
+    }
+}
+
+/// The requests of one flow share this.
+pub struct Exchange {
+    pub flow: Arc<Flow>,
+    pub sender: Result<Sender, String>,
+    pub over_tls: bool,
+    pub upgrade: Mutex<Option<Upgrade>>,
+    pub pattern_cache: Mutex<PatternCache>,
+}
+
+/// Says how to answer a request that the gateway did not, or could not, forward.
+enum ForwardError {
+    /// The request's audit entry holds the reason.
+    Status(StatusCode),
+    /// The guest gets what the server did: a broken connection, which its client knows how to retry.
+    Broken(hyper::Error),
+}
+
+fn deny(guard: &mut RequestGuard, status: StatusCode, reason: impl ToString) -> ForwardError {
+    guard.update_entry(|entry| entry.denied(reason));
+    ForwardError::Status(status)
+}
+
+fn fail(guard: &mut RequestGuard, reason: impl ToString) -> ForwardError {
+    guard.update_entry(|entry| entry.failed(reason));
+    ForwardError::Status(StatusCode::BAD_GATEWAY)
+}
+
+/// No front end adds advice to the audit log, which the operator reads with the CLI.
+fn advice_for_log(refusal: &Refusal) -> String {
+    match refusal {
+        Refusal::NoSecret(_) => "; `airlock secret ls` lists them, and `airlock secret set` adds one",
+        Refusal::SecretVariableUnset(_) => {
+            ", then `airlock shutdown` so that the next command starts a new supervisor"
+        }
+        _ => "",
+    }
+    .into()
+}
+
+impl Exchange {
+    pub async fn handle(
+        self: Arc<Self>,
+        mut request: hyper::Request<Incoming>,
+    ) -> hyper::Result<Response<Reply>> {
+        let for_log = |text: &str| text::line(&text.as_bytes()[..text.len().min(MAX_LOGGED_BYTES)]);
+        let method = for_log(request.method().as_str());
+        let path = for_log(request.uri().path());
+        let mut guard =
+            RequestGuard::new(self.flow.clone(), Entry { method, path, ..self.flow.entry("request") });
+        let guest_upgrade = headers::asks_for_websocket(&request).then(|| hyper::upgrade::on(&mut request));
+        *lock(&self.upgrade) = guest_upgrade.as_ref().map(|_| Upgrade::Requested);
+        let outcome = self.forward(request, guest_upgrade.is_some(), &mut guard).await;
+        let (mut response, patterns, decoder) = match outcome {
+            Ok(answered) => answered,
+            Err(ForwardError::Broken(error)) => return Err(error),
+            Err(ForwardError::Status(status)) => {
+                *lock(&self.upgrade) = None;
+                guard.entry.status = status.as_u16().into();
+                return Ok(reply::gateway_error(status, &guard.entry.reason));
+            }
+        };
+        let guest_upgrade = guest_upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+        let Some(guest) = guest_upgrade else {
+            *lock(&self.upgrade) = None;
+            return Ok(response.map(|body| Reply::relay(body, patterns, decoder, guard)));
+        };
+        let tunnel = Tunnel { guest, server: hyper::upgrade::on(&mut response), patterns, guard };
+        *lock(&self.upgrade) = Some(Upgrade::Accepted(Box::new(tunnel)));
+        Ok(response.map(|_| Reply::Local(None)))
+    }
+
+    async fn forward(
+        &self,
+        request: hyper::Request<Incoming>,
+        is_websocket: bool,
+        guard: &mut RequestGuard,
+    ) -> Result<(Response<Incoming>, Option<Arc<Patterns>>, Option<reply::Decoder>), ForwardError> {
+        let (mut head, body) = request.into_parts();
+        let effective = self.flow.session.egress.effective_policy();
+        let approval = self.check(&effective, &head, guard)?;
+        let sender = self.sender.as_ref().map_err(|reason| fail(guard, reason))?;
+        let revealed_secrets = self.reveal(&effective, &approval).await.map_err(|error| {
+            // The cause may name the host's files, which are not the guest's business.
+            self.flow.session.record(guard.entry.clone().failed(error.advise(advice_for_log)));
+            fail(guard, "a secret's value could not be had; `airlock egress log` says why")
+        })?;
+        let patterns =
+            lock(&self.pattern_cache).patterns_of(revealed_secrets.iter().map(|(_, secret)| secret));
+        headers::normalize(&mut head, &self.flow.to, is_websocket, patterns.is_some());
+        let sent =
+            inject(&mut head, revealed_secrets.iter().filter(|(index, _)| approval.secrets.contains(index)));
+        guard.entry.secrets =
+            sent.iter().map(|&index| effective.secrets[index].record.name.clone()).collect();
+
+        let is_head = head.method == Method::HEAD;
+        let traffic = guard.traffic.clone();
+        let body = body.map_frame(move |frame| {
+            traffic.sent.fetch_add(frame.data_ref().map_or(0, Bytes::len) as u64, Relaxed);
+            frame
+        });
+        let version = head.version;
+        let mut response =
+            sender.send(hyper::Request::from_parts(head, body.boxed())).await.map_err(|error| {
+                let bad_gateway = fail(guard, format_args!("the server gave no answer: {error}"));
+                if error.is_parse() { bad_gateway } else { ForwardError::Broken(error) }
+            })?;
+        guard.entry.status = response.status().as_u16().into();
+        if response.status() == StatusCode::UNAUTHORIZED {
+            sent.iter().for_each(|&index| effective.secrets[index].invalidate());
+        }
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS && !is_websocket {
+            return Err(fail(guard, "the server switched protocols unasked"));
+        }
+        let Some(scrubbing) = &patterns else { return Ok((response, None, None)) };
+        // A scrubbed body has no length, so it needs chunks even if the server has none.
+        *response.version_mut() = version;
+        let decoder =
+            reply::scrub_head(&mut response, scrubbing, is_head).map_err(|reason| fail(guard, reason))?;
+        Ok((response, patterns, decoder))
+    }
+
+    fn check<'a>(
+        &self,
+        effective: &'a EffectivePolicy,
+        head: &Parts,
+        guard: &mut RequestGuard,
+    ) -> Result<RequestApproval<'a>, ForwardError> {
+        let Flow { to, resolved, .. } = &*self.flow;
+        if guard.slot.is_none() {
+            let reason = format_args!("{MAX_REQUESTS} requests are under way already");
+            return Err(deny(guard, StatusCode::TOO_MANY_REQUESTS, reason));
+        }
+        if head.method == Method::CONNECT {
+            return Err(deny(
+                guard,
+                StatusCode::FORBIDDEN,
+                "CONNECT would open a tunnel that can't be inspected",
+            ));
+        }
+        if let Some(other) = headers::mismatched_host(head, &to.target) {
+            let reason = format_args!("its Host is {other}, not {}", to.target);
+            return Err(deny(guard, StatusCode::MISDIRECTED_REQUEST, reason));
+        }
+        let request = Request {
+            method: head.method.to_string(),
+            path: head.uri.path().into(),
+            over_tls: self.over_tls,
+        };
+        // The request is listed before the verdict, so that no change of policy can miss it.
+        lock(&self.flow.requests).insert(guard.id, request.clone());
+        let approval = effective.policy.check_request(to, *resolved, &request).map_err(|refusal| {
+            lock(&self.flow.requests).remove(&guard.id);
+            let needs = Some(format!("{} {to}{}", guard.entry.method, guard.entry.path));
+            // The suggested rule may be pasted into a shell.
+            let is_shell_safe =
+                |rule: &String| rule.bytes().all(|c| c.is_ascii_alphanumeric() || b" :/-._%@+=".contains(&c));
+            let needs = needs
+                .filter(|rule| is_shell_safe(rule) && Rule::parse(rule, &[]).is_ok())
+                .unwrap_or_default();
+            guard.update_entry(|entry| Entry { needs, ..entry }.refused(&refusal));
+            ForwardError::Status(StatusCode::FORBIDDEN)
+        })?;
+        guard.entry.rule = approval.rule.text.clone();
+        guard.entry.needs = match (approval.secrets.is_empty(), approval.rule.is_http()) {
+            (false, _) => String::new(),
+            (true, true) => approval.rule.text.clone(),
+            (true, false) => to.to_string(),
+        };
+        Ok(approval)
+    }
+
+    /// Reveals every secret of this host, by index, since a reply may echo one from an earlier request.
+    async fn reveal(
+        &self,
+        effective: &EffectivePolicy,
+        approval: &RequestApproval<'_>,
+    ) -> airlock_common::error::Result<Vec<(usize, Revealed)>> {
+        let mut revealed_secrets = Vec::new();
+        for (index, secret) in effective.secrets.iter().enumerate() {
+            if secret.grant.hosts.iter().any(|rule| rule.matches_host(&self.flow.to.target)) {
+                match secret.reveal().await {
+                    Ok(revealed) => revealed_secrets.push((index, revealed)),
+                    Err(error) if approval.secrets.contains(&index) => return Err(error),
+                    Err(_) => {}
+                }
+            }
+        }
+        Ok(revealed_secrets)
+    }
+}
+
+/// Sets the headers, and returns which secrets were used. Of two for one header, the first wins, unless the
+/// guest put the other's placeholder there.
+fn inject<'a>(head: &mut Parts, secrets: impl Iterator<Item = &'a (usize, Revealed)>) -> Vec<usize> {
+    let mut chosen: Vec<_> = secrets.collect();
+    chosen.sort_by_key(|(_, Revealed { name, header, .. })| {
+        let given = head.headers.get(&header.0).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        (header.0.to_string(), !given.ends_with(&placeholder(name)))
+    });
+    chosen.dedup_by_key(|(_, secret)| secret.header.0.clone());
+    for (_, Revealed { header: (name, value), .. }) in &chosen {
+        head.headers.insert(name, value.clone());
+    }
+    chosen.iter().map(|(index, _)| *index).collect()
+}

@@ -1,0 +1,13 @@
+//! Flows whose requests are read: the gateway terminates the guest's TLS, and opens its own to the server.
+//!
+//! Each of the guest's connections has one to the server, in the same version of HTTP.
+
+mod exchange;
+mod headers;
+mod reply;
+mod request_guard;
+pub mod scrub;
+mod serve;
+mod websocket;
+
+pub use self::serve::serve;

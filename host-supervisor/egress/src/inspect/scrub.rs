@@ -1,0 +1,204 @@
+//! Takes secrets' values out of a stream, however it is split.
+
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::secrets::{Revealed, placeholder};
+
+const URL_ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// A shorter encoding would turn up in replies by chance.
+const MIN_ENCODED_LEN: usize = 8;
+
+/// Holds the forms that values may come back in, each with its replacement.
+pub struct Patterns {
+    forms: Vec<(Vec<u8>, String)>,
+    finder: AhoCorasick,
+}
+
+fn forms_of(secret: &Revealed) -> Vec<String> {
+    let value = &secret.value;
+    let json = serde_json::Value::from(value.as_str()).to_string();
+    let json = &json[1..json.len() - 1];
+    let mut encoded = vec![BASE64_STANDARD.encode(value)];
+    // Inside longer base64, a value has one form for each of three offsets, less its edge characters.
+    for offset in 0..3 {
+        let text = BASE64_STANDARD_NO_PAD.encode([&[0; 2][..offset], value.as_bytes()].concat());
+        let inner = text.get((offset * 4).div_ceil(3)..(offset + value.len()) * 4 / 3).unwrap_or_default();
+        encoded.extend([inner.replace('+', "-").replace('/', "_"), inner.into()]);
+    }
+    encoded.retain(|form| form.len() >= MIN_ENCODED_LEN);
+    let escaped =
+        [utf8_percent_encode(value, URL_ESCAPED).to_string(), json.replace('/', "\\/"), json.into()];
+    [value.clone(), secret.token.clone()].into_iter().chain(escaped).chain(encoded).collect()
+}
+
+impl Patterns {
+    /// Returns `None` if there are no secrets.
+    pub fn of<'a>(secrets: impl Iterator<Item = &'a Revealed>) -> Option<Self> {
+        let with_placeholder = |secret: &'a Revealed| {
+            forms_of(secret).into_iter().map(|form| (form.into_bytes(), placeholder(&secret.name)))
+        };
+        let mut forms: Vec<_> =
+            secrets.filter(|secret| secret.is_scrubbed).flat_map(with_placeholder).collect();
+        forms.sort();
+        forms.dedup_by(|a, b| a.0 == b.0);
+        let mut builder = AhoCorasick::builder();
+        // The finder is built for each connection, and this kind is the quickest to build.
+        builder
+            .match_kind(MatchKind::LeftmostLongest)
+            .kind(Some(aho_corasick::AhoCorasickKind::NoncontiguousNFA));
+        (!forms.is_empty()).then(|| Self {
+            finder: builder
+                .build(forms.iter().map(|(form, _)| form))
+                .expect("values are far below its limits"),
+            forms,
+        })
+    }
+
+    /// Replaces the values in a complete text. A stream needs a [`Scrubber`].
+    pub fn replace(&self, text: &[u8]) -> Vec<u8> {
+        self.finder.replace_all_bytes(text, &self.forms.iter().map(|(_, with)| with).collect::<Vec<_>>())
+    }
+
+    /// Searches text whose case has been lost, such as a header's name.
+    pub fn occur_ignoring_case(&self, text: &str) -> bool {
+        let occurs =
+            |form: &[u8]| text.as_bytes().windows(form.len()).any(|part| part.eq_ignore_ascii_case(form));
+        self.forms.iter().any(|(form, _)| form.len() >= MIN_ENCODED_LEN && occurs(form))
+    }
+
+    /// Overwrites the values with `*`, for bytes whose length must not change.
+    pub fn mask(&self, bytes: &mut [u8]) {
+        let found: Vec<_> = self.finder.find_iter(&*bytes).collect();
+        found.iter().for_each(|found| bytes[found.range()].fill(b'*'));
+    }
+
+    /// Returns the first offset, at or after `from`, where a form may begin that `text` cuts short.
+    fn partial_match_start(&self, text: &[u8], from: usize) -> usize {
+        let start_of = |(form, _): &(Vec<u8>, String)| {
+            (from.max((text.len() + 1).saturating_sub(form.len()))..text.len())
+                .find(|&at| form.starts_with(&text[at..]))
+        };
+        self.forms.iter().filter_map(start_of).min().unwrap_or(text.len())
+    }
+}
+
+/// Keeps the last patterns that a connection used, with the names, values and tokens that they are for.
+#[derive(Default)]
+pub struct PatternCache(Vec<[String; 3]>, Option<Arc<Patterns>>);
+
+impl PatternCache {
+    pub fn patterns_of<'a>(
+        &mut self,
+        secrets: impl Iterator<Item = &'a Revealed> + Clone,
+    ) -> Option<Arc<Patterns>> {
+        let scrubbed = secrets.clone().filter(|secret| secret.is_scrubbed);
+        let parts = scrubbed.map(|Revealed { name, value, token, .. }| [name, value, token]);
+        if !parts.clone().eq(self.0.iter().map(<[String; 3]>::each_ref)) {
+            *self = Self(
+                parts.map(|parts| parts.map(String::clone)).collect(),
+                Patterns::of(secrets).map(Arc::new),
+            );
+        }
+        self.1.clone()
+    }
+}
+
+/// Holds back only what may be the start of a value, so a stream of events still arrives one by one.
+pub struct Scrubber {
+    pub patterns: Arc<Patterns>,
+    held: Vec<u8>,
+}
+
+impl Scrubber {
+    pub fn new(patterns: Arc<Patterns>) -> Self {
+        Self { patterns, held: Vec::new() }
+    }
+
+    pub fn push(&mut self, data: &[u8]) -> Vec<u8> {
+        let text = [&self.held, data].concat();
+        let patterns = &self.patterns;
+        let mut clean = Vec::with_capacity(text.len());
+        let mut done = 0;
+        let mut safe = patterns.partial_match_start(&text, 0);
+        for found in patterns.finder.find_iter(&text) {
+            if found.start() >= safe {
+                break;
+            }
+            clean.extend(&text[done..found.start()]);
+            clean.extend(patterns.forms[found.pattern()].1.as_bytes());
+            done = found.end();
+            if done > safe {
+                safe = patterns.partial_match_start(&text, done);
+            }
+        }
+        clean.extend(&text[done..safe]);
+        self.held = text[safe..].into();
+        clean
+    }
+
+    pub fn finish(&mut self) -> Vec<u8> {
+        self.patterns.replace(&std::mem::take(&mut self.held))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn patterns(values: &[&str]) -> Arc<Patterns> {
+        let header = (hyper::header::AUTHORIZATION, 0.into());
+        let secret = |value: &&str| Revealed {
+            name: "KEY".into(),
+            value: (*value).into(),
+            token: (*value).into(),
+            header: header.clone(),
+            is_scrubbed: true,
+        };
+        Arc::new(Patterns::of(values.iter().map(secret).collect::<Vec<_>>().iter()).unwrap())
+    }
+
+    #[test]
+    fn encoded_forms_are_found() {
+        let value = "sk/\"very secret\"+1";
+        let patterns = patterns(&[value]);
+        let in_base64 = ["", "a", "ab"].map(|before| BASE64_STANDARD.encode(format!("{before}{value}!")));
+        for text in in_base64
+            .iter()
+            .map(String::as_str)
+            .chain([r#"sk\/\"very secret\"+1"#, "sk%2F%22very%20secret%22%2B1"])
+        {
+            assert!(
+                String::from_utf8(patterns.replace(text.as_bytes())).unwrap().contains("airlock-secret-KEY"),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_event_is_not_held_back() {
+        assert_eq!(Scrubber::new(patterns(&["secret"])).push(b"data: sec\n\n"), b"data: sec\n\n");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), cases: 2000, ..Default::default() })]
+
+        #[test]
+        fn how_a_stream_is_split_changes_nothing(
+            one in "[xy]{1,5}", other in "[xy]{1,5}", parts in prop::collection::vec("[xyz]{0,6}", 0..10),
+        ) {
+            let patterns = patterns(&[&one, &other]);
+            let mut scrubber = Scrubber::new(patterns.clone());
+            let mut clean: Vec<u8> = parts.iter().flat_map(|part| scrubber.push(part.as_bytes())).collect();
+            clean.extend(scrubber.finish());
+            prop_assert_eq!(&clean, &patterns.replace(parts.concat().as_bytes()));
+            prop_assert!(!String::from_utf8(clean).unwrap().contains(&one));
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Sets up TLS and HTTP with the guest and the server, and serves the guest's requests.
+
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use airlock_common::link::Io;
+use airlock_common::locks::lock;
+use hyper::client::conn as client;
+use hyper::server::conn as server;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::time::timeout;
+use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use super::exchange::{Exchange, Sender};
+use super::websocket;
+use crate::flow::{Flow, FlowError};
+use crate::prefixed_io::PrefixedIo;
+use crate::sniff::{Preamble, sniff};
+use crate::tcp::Stream;
+use crate::upstream::Upstream;
+
+const HTTP2: &[u8] = b"h2";
+const HTTP1: &[u8] = b"http/1.1";
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(120);
+const SERVER_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+/// This applies to a request's headers, and so also to the wait between requests.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_HEAD_BYTES: usize = 128 << 10;
+const MAX_HEADERS: usize = 256;
+const MAX_STREAMS: u32 = 100;
+const STREAM_WINDOW: u32 = 256 << 10;
+const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
+
+type Driver = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// Holds both connections, ready for HTTP. If the server's failed, each request is told why.
+struct Transports {
+    guest: Box<dyn Io>,
+    server: Result<Box<dyn Io>, String>,
+    is_http2: bool,
+    over_tls: bool,
+}
+
+pub async fn serve(flow: &Arc<Flow>, guest: Stream, upstream: Upstream) -> Result<(), FlowError> {
+    let timed_out = |_| FlowError::Denied("it is inspected, and began neither TLS nor HTTP in time".into());
+    let transports =
+        timeout(HANDSHAKE_TIMEOUT, handshake(flow, guest, upstream)).await.map_err(timed_out)??;
+    let connected = match transports.server {
+        Ok(server) => connect(server, transports.is_http2).await.map_err(|error| error.to_string()),
+        Err(reason) => Err(reason),
+    };
+    let (sender, mut driver) = match connected {
+        Ok((sender, driver)) => (Ok(sender), driver),
+        Err(reason) => (Err(reason), Box::pin(std::future::pending()) as Driver),
+    };
+    let exchange = Arc::new(Exchange {
+        flow: flow.clone(),
+        sender,
+        over_tls: transports.over_tls,
+        upgrade: Mutex::default(),
+        pattern_cache: Mutex::default(),
+    });
+    let guest = TokioIo::new(transports.guest);
+    let service = service_fn(|request| exchange.clone().handle(request));
+    // When the server hangs up, so does the gateway, once it has passed on what it has.
+    let served = if transports.is_http2 {
+        let mut builder = server::http2::Builder::new(TokioExecutor::new());
+        builder
+            .auto_date_header(false)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_HEAD_BYTES as u32);
+        builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        let mut serving =
+            pin!(builder.max_send_buf_size(STREAM_WINDOW as usize / 4).serve_connection(guest, service));
+        tokio::select! {
+            served = &mut serving => served,
+            () = &mut driver => {
+                serving.as_mut().graceful_shutdown();
+                serving.await
+            }
+        }
+    } else {
+        let mut builder = server::http1::Builder::new();
+        builder.auto_date_header(false).preserve_header_case(true).half_close(true);
+        builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
+        let mut serving =
+            pin!(builder.max_headers(MAX_HEADERS).serve_connection(guest, service).with_upgrades());
+        tokio::select! {
+            served = &mut serving => served,
+            () = &mut driver => {
+                if lock(&exchange.upgrade).is_none() {
+                    serving.as_mut().graceful_shutdown();
+                }
+                serving.await
+            }
+        }
+    };
+    let upgrade = lock(&exchange.upgrade).take();
+    match (served, upgrade) {
+        (Ok(()), Some(websocket::Upgrade::Accepted(tunnel))) => tunnel.relay().await,
+        (Err(error), _) if error.is_parse() => {
+            Err(FlowError::Denied(format!("it is inspected, and is not HTTP: {error}")))
+        }
+        // Most clients hang up with no TLS close_notify, and each request's entry tells how that went.
+        _ => Ok(()),
+    }
+}
+
+async fn handshake(flow: &Flow, mut guest: Stream, upstream: Upstream) -> Result<Transports, FlowError> {
+    let (preamble, prefix) = sniff(&mut guest).await?;
+    flow.check_preamble(&preamble)?;
+    let Preamble::Tls { protocols, .. } = preamble else {
+        let is_http2 = prefix.starts_with(b"PRI ");
+        let guest = Box::new(PrefixedIo::new(prefix, guest));
+        return Ok(Transports { guest, server: Ok(Box::new(upstream)), is_http2, over_tls: false });
+    };
+    let host = flow.to.target.to_string();
+    let offered: Vec<Vec<u8>> =
+        [HTTP2, HTTP1].map(Vec::from).into_iter().filter(|ours| protocols.contains(ours)).collect();
+    let mut config = flow.session.egress.effective_policy().settings.tls().clone();
+    config.alpn_protocols = offered.clone();
+    let name = ServerName::try_from(host.clone()).map_err(|error| FlowError::Failed(error.to_string()))?;
+    let server =
+        timeout(SERVER_HANDSHAKE_TIMEOUT, TlsConnector::from(Arc::new(config)).connect(name, upstream)).await;
+    let server = server.map_err(std::io::Error::from).flatten();
+    let protocol = match &server {
+        Ok(server) => server.get_ref().1.alpn_protocol().map(Vec::from),
+        Err(_) => offered.last().cloned(),
+    };
+    let config = flow.session.egress.gateway.ca.server_config(&host, protocol.as_deref());
+    let acceptor = TlsAcceptor::from(config.map_err(|error| FlowError::Failed(error.to_string()))?);
+    let guest = acceptor.accept(PrefixedIo::new(prefix, guest)).await;
+    let guest = guest.map_err(|error| {
+        FlowError::Failed(format!("the guest's TLS failed; does it trust the gateway's CA? ({error})"))
+    })?;
+    let server = server.map(|server| Box::new(server) as Box<dyn Io>).map_err(|error| {
+        format!("TLS with {host} failed: {error}; a private CA goes under `ca_files` in config.toml")
+    });
+    Ok(Transports {
+        guest: Box::new(guest),
+        server,
+        is_http2: protocol.as_deref() == Some(HTTP2),
+        over_tls: true,
+    })
+}
+
+/// The driver must run for requests to move, and ends when the server's connection does.
+async fn connect(server: Box<dyn Io>, is_http2: bool) -> hyper::Result<(Sender, Driver)> {
+    let server = TokioIo::new(server);
+    if is_http2 {
+        let mut builder = client::http2::Builder::new(TokioExecutor::new());
+        builder
+            .initial_stream_window_size(4 * STREAM_WINDOW)
+            .initial_connection_window_size(4 * CONNECTION_WINDOW);
+        builder.max_header_list_size(MAX_HEAD_BYTES as u32).max_send_buf_size(STREAM_WINDOW as usize);
+        let (sender, connection) = builder.handshake(server).await?;
+        return Ok((Sender::Http2(sender), Box::pin(async { drop(connection.await) })));
+    }
+    let mut builder = client::http1::Builder::new();
+    builder.preserve_header_case(true).max_headers(MAX_HEADERS).max_buf_size(MAX_HEAD_BYTES);
+    let (sender, connection) = builder.handshake(server).await?;
+    Ok((Sender::Http1(sender.into()), Box::pin(async { drop(connection.with_upgrades().await) })))
+}

@@ -1,0 +1,42 @@
+//! The gateway, which every packet from a guest passes. Only this crate sees a secret's value.
+//!
+//! There is one [`Gateway`], an [`Egress`] for each sandbox, and a [`Network`] for each running VM.
+//!
+//! A packet goes from `network` to `stack`, which hands DNS to `dns` and each TCP connection to
+//! `connection`. That asks `policy`, dials the server, and then either copies bytes or has `inspect`
+//! check each HTTP request. Every verdict goes to [`audit`].
+
+pub mod audit;
+mod ca;
+mod connection;
+mod dial;
+mod dns;
+mod effective_policy;
+mod egress;
+mod flow;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod gateway;
+mod inspect;
+pub mod names;
+mod network;
+mod policy;
+mod prefixed_io;
+mod rate_limit;
+mod rules;
+pub mod secrets;
+mod session;
+mod settings;
+mod sniff;
+mod stack;
+mod suggest;
+mod tcp;
+mod upstream;
+
+pub use self::egress::Egress;
+pub use self::gateway::Gateway;
+pub use self::network::Network;
+pub use self::policy::rule::host_name;
+pub use self::rules::Rules;
+pub use self::secrets::SecretRecord;
+pub use self::suggest::suggest;

@@ -1,0 +1,12 @@
+//! Decides what a sandbox may reach. Every decision is a pure function, and the default is to refuse.
+
+mod address;
+mod decision;
+mod destination;
+mod path;
+pub mod rule;
+#[cfg(test)]
+mod tests;
+
+pub use self::decision::{ConnectionApproval, Grant, Limits, Pin, Policy, Refusal, Request, RequestApproval};
+pub use self::destination::{Destination, ResolvedAddress, Target};

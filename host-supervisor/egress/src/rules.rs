@@ -1,0 +1,23 @@
+//! A sandbox's egress rules, as they are stored.
+
+use serde::{Deserialize, Serialize};
+
+use crate::secrets::{self, SecretRecord};
+
+/// These say what a sandbox may reach, in its owner's own words.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rules {
+    pub allow: Vec<String>,
+    pub deny: Vec<String>,
+    pub secrets: Vec<String>,
+    /// These set headers. Unlike secrets, they allow nothing by themselves.
+    #[serde(default)]
+    pub headers: Vec<SecretRecord>,
+}
+
+impl Rules {
+    /// Returns `NAME=PLACEHOLDER` for each secret.
+    pub fn placeholders(&self) -> impl Iterator<Item = String> {
+        self.secrets.iter().map(|name| format!("{name}={}", secrets::placeholder(name)))
+    }
+}

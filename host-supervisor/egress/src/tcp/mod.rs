@@ -1,0 +1,9 @@
+//! Terminates the guest's TCP connections, and presents each as a [`Stream`].
+
+mod incoming;
+mod outbox;
+mod socket;
+
+pub use self::incoming::{IncomingConnection, SocketTable};
+pub use self::outbox::Outbox;
+pub use self::socket::{Stream, Traffic};

@@ -1,0 +1,63 @@
+//! Passes requests on: to another node, or into a guest.
+
+use axum::extract::Request;
+use axum::http::header::UPGRADE;
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::Response;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+
+/// Every client's request that a node passes on has this header. One without it is the node's own.
+const FORWARDED: &str = "airlock-forwarded";
+
+/// How a client's request got to this node.
+#[derive(Clone, Copy)]
+pub struct Forwarded {
+    /// This is zero if the client sent it here.
+    pub hops: u8,
+    /// The request began on the loopback of a node that listens only there.
+    pub is_local: bool,
+}
+
+impl Forwarded {
+    /// The header can be trusted only on a connection from a node.
+    pub fn take_from(request: &mut Request) -> Option<Self> {
+        let (hops, is_local) =
+            serde_json::from_slice(request.headers_mut().remove(FORWARDED)?.as_bytes()).ok()?;
+        Some(Self { hops, is_local })
+    }
+
+    pub fn put_in(self, request: &mut Request) {
+        let value = HeaderValue::try_from(serde_json::json!([self.hops, self.is_local]).to_string());
+        request.headers_mut().insert(FORWARDED, value.expect("a number and a boolean fit in a header"));
+    }
+}
+
+#[async_trait::async_trait]
+pub trait Forwarder: Send + Sync {
+    /// Streams a request to a node, and its response back. Returns `None` if the node can't be reached.
+    async fn forward(&self, node: &str, request: Request, forwarded: Forwarded) -> Option<Response>;
+}
+
+/// The client's side of a request that a proxy passes on, if that asks for another protocol.
+pub struct PendingUpgrade(Option<OnUpgrade>);
+
+impl PendingUpgrade {
+    pub fn take_from(request: &mut Request) -> Self {
+        Self(request.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(request)))
+    }
+
+    /// Joins the two connections, if the server agreed.
+    pub fn splice<B>(self, response: &mut Response<B>) {
+        if let Some(client) = self.0.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+            spawn_copy(client, hyper::upgrade::on(response));
+        }
+    }
+}
+
+fn spawn_copy(client: OnUpgrade, server: OnUpgrade) {
+    tokio::spawn(async move {
+        let (client, server) = tokio::try_join!(client, server).ok()?;
+        tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await.ok()
+    });
+}

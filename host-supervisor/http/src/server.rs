@@ -1,0 +1,87 @@
+//! Accepts connections, with or without TLS.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use airlock_common::fence::Fence;
+use airlock_common::link::Io;
+use axum::body::Body;
+use axum::extract::Request;
+use axum::response::Response;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tracing::Instrument;
+
+const MAX_CONNECTIONS: usize = 16_384;
+const MAX_STREAMS: u32 = 1024;
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(30);
+/// This is longer than SDKs keep an idle connection, so that one is never closed under a request.
+const IDLE_DEADLINE: Duration = Duration::from_secs(620);
+const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
+pub type Responding = Pin<Box<dyn Future<Output = Response> + Send>>;
+/// Answers a request from a peer. It is no type parameter, so that hyper's server is compiled only once.
+pub type Handler = Arc<dyn Fn(Request, SocketAddr) -> Responding + Send + Sync>;
+
+/// Serves HTTP/1 and HTTP/2. The connections end when this is dropped, and whenever the fence closes.
+pub async fn serve(
+    socket: &TcpListener,
+    tls: Option<&TlsAcceptor>,
+    fence: &Fence,
+    handler: Handler,
+) -> Infallible {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            Some(_) = connections.join_next() => {}
+            accepted = socket.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+                Ok((stream, peer)) => {
+                    let serving = serve_connection(stream, peer, tls.cloned(), handler.clone());
+                    connections.spawn(fence.clone().while_open(serving));
+                }
+                // The process is most likely out of descriptors.
+                Err(_) => tokio::time::sleep(ACCEPT_RETRY_INTERVAL).await,
+            },
+        }
+    }
+}
+
+/// The box keeps this future's code in this crate, rather than in each caller's.
+type Serving = Pin<Box<dyn Future<Output = Option<()>> + Send>>;
+
+fn serve_connection(
+    stream: TcpStream,
+    peer: SocketAddr,
+    tls: Option<TlsAcceptor>,
+    handler: Handler,
+) -> Serving {
+    Box::pin(async move {
+        stream.set_nodelay(true).ok()?;
+        timeout(IDLE_DEADLINE, stream.readable()).await.ok()?.ok()?;
+        let stream: Box<dyn Io> = match tls {
+            Some(tls) => Box::new(timeout(HANDSHAKE_DEADLINE, tls.accept(stream)).await.ok()?.ok()?),
+            None => Box::new(stream),
+        };
+        let service = service_fn(move |request: hyper::Request<_>| {
+            let responding =
+                handler(request.map(Body::new), peer).instrument(airlock_common::ids::request_span());
+            async move { Ok::<_, Infallible>(responding.await) }
+        });
+        let mut builder = auto::Builder::new(TokioExecutor::new());
+        builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_DEADLINE);
+        builder
+            .http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(IDLE_DEADLINE)
+            .max_concurrent_streams(MAX_STREAMS);
+        builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await.ok()
+    })
+}

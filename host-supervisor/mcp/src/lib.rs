@@ -1,0 +1,14 @@
+//! `airlock mcp`: an MCP server on stdio, built on the client. Only the protocol goes to stdout.
+
+mod clip;
+mod commands;
+mod files;
+mod limits;
+mod lines;
+mod server;
+mod session;
+mod timeout;
+mod tools;
+
+pub use self::limits::Limits;
+pub use self::server::{Connect, serve};

@@ -1,0 +1,7 @@
+//! The result of one check by `airlock doctor`.
+
+pub enum Finding {
+    Good(String),
+    Warning(String),
+    Bad(String),
+}

@@ -1,0 +1,49 @@
+//! Fills Firecracker's root folder, and builds its command line.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use airlock_common::error::{Context, Result};
+
+use super::paths::{API_SOCKET, DISK, IMAGE, INITRAMFS, KERNEL, MEMORY, STATE, root};
+use crate::capture::STATE_FILE;
+use crate::confine;
+use crate::hypervisor::Vmm;
+use crate::launch::{Launch, Source};
+use crate::metadata::VmMetadata;
+use crate::spawn::Preparation;
+
+pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, Preparation)> {
+    let root = root(vm);
+    let filling = "filling Firecracker's folder";
+    let mut shared = vec![(IMAGE, launch.image.clone())];
+    shared.extend(match &launch.source {
+        Source::Boot { kernel, initramfs } => [(KERNEL, kernel.clone()), (INITRAMFS, initramfs.clone())],
+        Source::Snapshot(snapshot) => [(MEMORY, vm.base()), (STATE, snapshot.join(STATE_FILE))],
+    });
+    fs::create_dir_all(&root).context(filling)?;
+    fs::hard_link(&launch.disk, root.join(DISK)).context(filling)?;
+
+    let mut preparation = Preparation::default();
+    let mut command = Command::new(vmm.jailer.as_ref().unwrap_or(&vmm.binary));
+    command.args(["--id", &vm.id]).current_dir(&root).stdin(Stdio::null());
+    if let Some(uid) = vm.uid {
+        // These stay root's and read-only, so the VM's uid can't change them.
+        for (name, path) in &shared {
+            fs::hard_link(path, root.join(name)).context(filling)?;
+        }
+        command.arg("--exec-file").arg(&vmm.binary).arg("--chroot-base-dir").arg(&vm.folder);
+        command.args(["--uid", &uid.to_string(), "--gid", &uid.to_string(), "--"]);
+    } else {
+        // A hard link would put them under the folder that Landlock lets it write.
+        for (name, path) in &shared {
+            std::os::unix::fs::symlink(path, root.join(name)).context(filling)?;
+        }
+        let readable: Vec<&Path> =
+            shared.iter().map(|(_, path)| path.as_path()).chain([vmm.binary.as_path()]).collect();
+        preparation.landlock = confine::landlock(&readable, &[&root, Path::new("/dev/kvm")])?;
+    }
+    command.args(["--api-sock", API_SOCKET, "--level", "Error"]);
+    Ok((command, preparation))
+}

@@ -1,0 +1,13 @@
+//! The Firecracker back end.
+
+mod api;
+mod command;
+mod control;
+pub mod install;
+mod paths;
+mod requests;
+mod socket_watch;
+
+pub use self::command::command;
+pub use self::control::{capture, recover, resume, start};
+pub use self::paths::vsock_path;

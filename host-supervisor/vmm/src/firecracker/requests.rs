@@ -1,0 +1,226 @@
+//! Builds the requests that Airlock sends to Firecracker.
+//!
+//! They use `firecracker-rs-sdk`'s models where those match Firecracker 1.16, and each struct here says
+//! why its model doesn't. Some models send `null` for an unset option, which Firecracker reads as absent.
+
+use airlock_common::units::MIB;
+use firecracker_rs_sdk::models::{
+    ActionType, BackendType, BootSource, EntropyDevice, InstanceActionInfo, MachineConfiguration,
+    MemoryBackend, SnapshotCreateParams, SnapshotType, TokenBucket, VM_STATE_PAUSED, VM_STATE_RESUMED, Vsock,
+};
+use hyper::Method;
+use serde::Serialize;
+
+use super::paths::{DISK, IMAGE, INITRAMFS, KERNEL, MEMORY, SAVED_MEMORY, SAVED_STATE, STATE, VSOCK_SOCKET};
+use crate::machine::Machine;
+
+const GUEST_CID: u32 = 3;
+
+pub struct Request {
+    pub method: Method,
+    pub path: String,
+    pub body: String,
+}
+
+impl Request {
+    fn new(method: Method, path: &str, body: &impl Serialize) -> Self {
+        let body = serde_json::to_string(body).expect("every path in a request is UTF-8");
+        Self { method, path: path.into(), body }
+    }
+}
+
+/// The SDK spells the cache type `WriteBack`, which Firecracker refuses.
+#[derive(Serialize)]
+struct Drive {
+    drive_id: &'static str,
+    path_on_host: &'static str,
+    is_root_device: bool,
+    is_read_only: bool,
+    cache_type: &'static str,
+}
+
+/// The SDK's `PartialDrive` holds the SDK's misspelt rate limiter.
+#[derive(Serialize)]
+struct DriveUpdate {
+    drive_id: &'static str,
+    rate_limiter: RateLimiter,
+}
+
+/// The SDK sends `bandwidth` as `banwidth`, which Firecracker refuses.
+#[derive(Serialize)]
+struct RateLimiter {
+    bandwidth: TokenBucket,
+    ops: TokenBucket,
+}
+
+/// The SDK lacks `free_page_reporting`.
+#[derive(Serialize)]
+struct Balloon {
+    amount_mib: u32,
+    deflate_on_oom: bool,
+    free_page_reporting: bool,
+}
+
+/// The SDK lacks `track_dirty_pages`, and has only the deprecated `enable_diff_snapshots`.
+#[derive(Serialize)]
+struct SnapshotLoad {
+    snapshot_path: &'static str,
+    mem_backend: MemoryBackend,
+    track_dirty_pages: bool,
+    resume_vm: bool,
+}
+
+/// Returns the requests that configure and start a new VM, in order.
+pub fn boot(machine: Machine, kernel_arguments: String) -> [Request; 8] {
+    let config = MachineConfiguration {
+        vcpu_count: machine.cpus as isize,
+        mem_size_mib: (machine.memory_bytes / MIB) as isize,
+        track_dirty_pages: Some(true),
+        cpu_template: None,
+        smt: None,
+        huge_pages: None,
+    };
+    let source = BootSource {
+        kernel_image_path: KERNEL.into(),
+        initrd_path: Some(INITRAMFS.into()),
+        boot_args: Some(kernel_arguments),
+    };
+    let vsock = Vsock { guest_cid: GUEST_CID, uds_path: VSOCK_SOCKET.into(), vsock_id: None };
+    let balloon = Balloon { amount_mib: 0, deflate_on_oom: true, free_page_reporting: true };
+    [
+        Request::new(Method::PUT, "/machine-config", &config),
+        Request::new(Method::PUT, "/boot-source", &source),
+        add_drive(IMAGE, true),
+        add_drive(DISK, false),
+        Request::new(Method::PUT, "/vsock", &vsock),
+        Request::new(Method::PUT, "/balloon", &balloon),
+        Request::new(Method::PUT, "/entropy", &EntropyDevice { rate_limiter: None }),
+        Request::new(Method::PUT, "/actions", &InstanceActionInfo { action_type: ActionType::InstanceStart }),
+    ]
+}
+
+fn add_drive(name: &'static str, is_read_only: bool) -> Request {
+    // The default cache type, "Unsafe", ignores the guest's flushes.
+    let drive = Drive {
+        drive_id: name,
+        path_on_host: name,
+        is_root_device: false,
+        is_read_only,
+        cache_type: "Writeback",
+    };
+    Request::new(Method::PUT, &format!("/drives/{name}"), &drive)
+}
+
+pub fn limit_disk_rate(bytes_per_second: u64, operations_per_second: u64) -> Request {
+    let per_second = |size| TokenBucket { size, refill_time: 1000, one_time_burst: None };
+    let rate_limiter =
+        RateLimiter { bandwidth: per_second(bytes_per_second), ops: per_second(operations_per_second) };
+    Request::new(Method::PATCH, &format!("/drives/{DISK}"), &DriveUpdate { drive_id: DISK, rate_limiter })
+}
+
+pub fn pause() -> Request {
+    Request::new(Method::PATCH, "/vm", &VM_STATE_PAUSED)
+}
+
+pub fn resume() -> Request {
+    Request::new(Method::PATCH, "/vm", &VM_STATE_RESUMED)
+}
+
+pub fn load_snapshot(resume_vm: bool) -> Request {
+    let mem_backend = MemoryBackend { backend_type: BackendType::File, backend_path: MEMORY.into() };
+    let load = SnapshotLoad { snapshot_path: STATE, mem_backend, track_dirty_pages: true, resume_vm };
+    Request::new(Method::PUT, "/snapshot/load", &load)
+}
+
+pub fn create_snapshot(kind: SnapshotType) -> Request {
+    create_snapshot_at(SAVED_STATE, SAVED_MEMORY, Some(kind))
+}
+
+/// This request always fails, since both of its paths name a folder.
+pub fn create_unwritable_snapshot() -> Request {
+    create_snapshot_at(".", ".", None)
+}
+
+fn create_snapshot_at(state: &str, memory: &str, snapshot_type: Option<SnapshotType>) -> Request {
+    let create = SnapshotCreateParams {
+        snapshot_path: state.into(),
+        mem_file_path: memory.into(),
+        snapshot_type,
+        // Firecracker no longer has this field, and refuses unknown ones.
+        version: None,
+    };
+    Request::new(Method::PUT, "/snapshot/create", &create)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[track_caller]
+    fn assert_sends(request: Request, line: &str, body: Value) {
+        assert_eq!(format!("{} {}", request.method, request.path), line);
+        assert_eq!(serde_json::from_str::<Value>(&request.body).unwrap(), body);
+    }
+
+    #[test]
+    fn boot_requests_match_firecrackers_api() {
+        let machine = Machine { cpus: 2, memory_bytes: 512 * MIB, disk_bytes: 0 };
+        let [config, source, image, disk, vsock, balloon, entropy, start] = boot(machine, "quiet".into());
+        assert_sends(
+            config,
+            "PUT /machine-config",
+            json!({"vcpu_count": 2, "mem_size_mib": 512, "track_dirty_pages": true}),
+        );
+        assert_sends(
+            source,
+            "PUT /boot-source",
+            json!({"kernel_image_path": "kernel", "initrd_path": "initramfs", "boot_args": "quiet"}),
+        );
+        for (request, name, is_read_only) in [(image, "image", true), (disk, "disk", false)] {
+            let body = json!({
+                "drive_id": name, "path_on_host": name, "is_root_device": false,
+                "is_read_only": is_read_only, "cache_type": "Writeback",
+            });
+            assert_sends(request, &format!("PUT /drives/{name}"), body);
+        }
+        assert_sends(vsock, "PUT /vsock", json!({"guest_cid": 3, "uds_path": "vsock.sock"}));
+        assert_sends(
+            balloon,
+            "PUT /balloon",
+            json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true}),
+        );
+        assert_sends(entropy, "PUT /entropy", json!({"rate_limiter": null}));
+        assert_sends(start, "PUT /actions", json!({"action_type": "InstanceStart"}));
+    }
+
+    #[test]
+    fn the_rate_limit_request_matches_firecrackers_api() {
+        let bucket = |size: u64| json!({"size": size, "refill_time": 1000, "one_time_burst": null});
+        let body = json!({"drive_id": "disk", "rate_limiter": {"bandwidth": bucket(5), "ops": bucket(7)}});
+        assert_sends(limit_disk_rate(5, 7), "PATCH /drives/disk", body);
+    }
+
+    #[test]
+    fn snapshot_requests_match_firecrackers_api() {
+        assert_sends(pause(), "PATCH /vm", json!({"state": "Paused"}));
+        assert_sends(resume(), "PATCH /vm", json!({"state": "Resumed"}));
+        for (kind, name) in [(SnapshotType::Full, "Full"), (SnapshotType::Diff, "Diff")] {
+            let body = json!({"snapshot_type": name, "snapshot_path": "saved-state", "mem_file_path": "saved-memory"});
+            assert_sends(create_snapshot(kind), "PUT /snapshot/create", body);
+        }
+        assert_sends(
+            create_unwritable_snapshot(),
+            "PUT /snapshot/create",
+            json!({"snapshot_path": ".", "mem_file_path": "."}),
+        );
+        for resume_vm in [true, false] {
+            let body = json!({
+                "snapshot_path": "state", "mem_backend": {"backend_type": "File", "backend_path": "memory"},
+                "track_dirty_pages": true, "resume_vm": resume_vm,
+            });
+            assert_sends(load_snapshot(resume_vm), "PUT /snapshot/load", body);
+        }
+    }
+}

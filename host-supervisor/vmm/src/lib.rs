@@ -1,0 +1,35 @@
+//! Runs VMs on Firecracker or QEMU, behind one interface. No other crate knows which of them runs.
+//!
+//! [`Backends`] finds a [`Vmm`], and [`Vm::start`] runs a [`Launch`] on it.
+
+mod capture;
+mod cgroup;
+mod confine;
+mod console;
+mod doctor;
+mod finding;
+mod firecracker;
+mod hypervisor;
+mod kvm;
+mod launch;
+mod machine;
+mod metadata;
+mod process;
+mod qemu;
+mod select;
+mod spawn;
+mod version;
+mod vm;
+
+pub use self::capture::{Capture, MEMORY_FILE, STATE_FILE};
+pub use self::doctor::examine;
+pub use self::finding::Finding;
+pub use self::firecracker::install::unused_binaries;
+pub use self::hypervisor::Vmm;
+pub use self::launch::{Launch, Source, StartMode};
+pub use self::machine::{Machine, Size};
+pub use self::metadata::VmMetadata;
+pub use self::process::KillSwitch;
+pub use self::select::Backends;
+pub use self::version::{Backend, VmmVersion};
+pub use self::vm::Vm;

@@ -1,0 +1,181 @@
+//! Finds QEMU, and builds its command line.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use airlock_common::config::{Config, Limits};
+use airlock_common::error::{Context, Result, error};
+use airlock_common::socket;
+use airlock_common::spawn::find_program;
+use airlock_common::units::MIB;
+use serde::Serialize;
+
+use super::memory;
+use crate::capture::STATE_FILE;
+use crate::console::Console;
+use crate::hypervisor::Vmm;
+use crate::launch::{Launch, Source, StartMode, kernel_arguments};
+use crate::metadata::VmMetadata;
+use crate::spawn::Preparation;
+use crate::version::{Backend, VmmVersion, is_before, version_of};
+use crate::{confine, kvm};
+
+const PROGRAM: &str = "qemu-system-x86_64";
+
+/// Emulation does `rep movsb` a byte at a time, and five-level paging makes each TLB miss slower. The PIT
+/// would wake an idle QEMU 36 times a second, though the guest has no use for it.
+const FIXED_ARGUMENTS: &str = "
+    -machine microvm,pit=off,rtc=on,memory-backend=ram,suppress-vmdesc=on -rtc clock=vm
+    -cpu max,erms=off,fsrm=off,la57=off
+    -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
+    -nodefaults -no-user-config -nic none -display none -no-reboot
+    -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
+    -mon chardev=qmp,mode=control -serial chardev:console
+    -device virtio-blk-device,drive=image -device virtio-blk-device,drive=throttled,werror=report
+    -device virtio-serial-device,max_ports=3
+    -device virtserialport,chardev=control,name=control -device virtserialport,chardev=net,name=net
+    -device virtio-balloon-device,deflate-on-oom=on,free-page-reporting=on
+    -device virtio-rng-device";
+
+/// Emulation promises no isolation, and hardening slows it most. With random addresses, QEMU translates every
+/// program and library again at each exec.
+const NO_HARDENING_ARGUMENTS: &str = "mitigations=off norandmaps init_on_alloc=0 hardened_usercopy=off";
+
+pub fn locate(config: &Config) -> Result<Vmm> {
+    let binary = config.qemu.binary.clone().or_else(|| find_program(PROGRAM));
+    let binary = binary.ok_or_else(|| {
+        error!(Refused, "{PROGRAM} is not on PATH; install Debian's qemu-system-x86 package")
+    })?;
+    Ok(Vmm::new(VmmVersion::new(Backend::Qemu, version_of(&binary)?), binary, None, config))
+}
+
+pub fn socket_path(vm: &VmMetadata, name: &str) -> PathBuf {
+    vm.folder.join(format!("{name}.sock"))
+}
+
+pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, Preparation)> {
+    let mut command = Command::new(&vmm.binary);
+    let mut inherit = Vec::new();
+    add_arguments(&mut command, &mut inherit, vm, launch).context("opening the VM's files")?;
+    command.arg("-object").arg(throttle_group(&vmm.limits)?);
+    command.args(["-blockdev", "driver=throttle,node-name=throttled,throttle-group=rate,file=disk"]);
+    if launch.mode == StartMode::Stopped && matches!(launch.source, Source::Snapshot(_)) {
+        command.arg("-S");
+    }
+    // Before 8.1, one CPU can go on running code that another has patched, and the guest's kernel panics.
+    let threads = if is_before(&vmm.build.version, "8.1") { "single" } else { "multi" };
+    command.args(["-accel", &format!("tcg,tb-size=256,thread={threads}")]).current_dir("/");
+    if let Some(uid) = vm.uid {
+        command.uid(uid).gid(uid);
+    }
+    let mut readable = vec![vmm.binary.clone()];
+    // A QEMU outside /usr has its libraries and firmware beside it.
+    if let Some(prefix) =
+        fs::canonicalize(&vmm.binary).ok().as_deref().and_then(|binary| binary.ancestors().nth(2))
+    {
+        readable.extend([prefix.join("lib"), prefix.join("share/qemu")]);
+    }
+    if let Source::Boot { kernel, initramfs } = &launch.source {
+        readable.extend([kernel.clone(), initramfs.clone()]);
+    }
+    let landlock = confine::landlock(&readable.iter().map(PathBuf::as_path).collect::<Vec<_>>(), &[])?;
+    let seccomp = Some(memory::read_only_filter().context("making QEMU's seccomp filter")?);
+    Ok((command, Preparation { pid_file: None, inherit, readable_memory: true, landlock, seccomp }))
+}
+
+fn add_arguments(
+    command: &mut Command,
+    inherit: &mut Vec<OwnedFd>,
+    vm: &VmMetadata,
+    launch: &Launch,
+) -> io::Result<()> {
+    let mut pass_fd = |fd: OwnedFd| {
+        let number = fd.as_raw_fd();
+        inherit.push(fd);
+        number
+    };
+    let cpus = vm.machine.cpus;
+    let memory_mib = vm.machine.memory_bytes / MIB;
+    let mut arguments = format!(
+        "-name {} -smp {cpus} -m {memory_mib} -object memory-backend-file,id=ram,size={memory_mib}M,mem-path=/dev/stdin,share=off
+         -add-fd fd={},set=0 -chardev file,id=console,path=/dev/fdset/0,append=on {FIXED_ARGUMENTS}",
+        vm.id,
+        pass_fd(Console::open_for_writing(&vm.folder)?),
+    );
+    for name in ["qmp", "control", "net"] {
+        let listener = pass_fd(socket::bind(&socket_path(vm, name))?.into());
+        arguments += &format!(" -chardev socket,id={name},fd={listener},server=on,wait=off");
+    }
+    for (set, name, path, read_only) in [(1, "image", &launch.image, "on"), (2, "disk", &launch.disk, "off")]
+    {
+        let file = pass_fd(File::options().read(true).write(read_only == "off").open(path)?.into());
+        arguments += &format!(
+            " -add-fd fd={file},set={set} -blockdev driver=file,node-name={name},filename=/dev/fdset/{set},\
+             read-only={read_only},locking=off,drop-cache=off"
+        );
+    }
+    match &launch.source {
+        Source::Boot { kernel, initramfs } => {
+            let kernel = pass_fd(File::open(kernel)?.into());
+            let initramfs = pass_fd(File::open(initramfs)?.into());
+            arguments += &format!(" -kernel /proc/self/fd/{kernel} -initrd /proc/self/fd/{initramfs}");
+            // In 7.2, cmpxchg16b can leave garbage in the flags, and an interrupt then panics the kernel.
+            let workaround = if is_before(&vm.build.version, "8.0") { "clearcpuid=cx16" } else { "" };
+            let extra = format!(
+                "reboot=t tsc=reliable no_timer_check tsc_early_khz={} {NO_HARDENING_ARGUMENTS} {workaround}",
+                kvm::tsc_khz()
+            );
+            command.arg("-append").arg(kernel_arguments("serial", &extra));
+        }
+        Source::Snapshot(snapshot) => {
+            arguments += &format!(" -incoming fd:{}", pass_fd(pipe_from_file(&snapshot.join(STATE_FILE))?))
+        }
+    }
+    command.args(arguments.split_whitespace()).stdin(File::open(vm.base())?);
+    Ok(())
+}
+
+/// Newer QEMUs take no plain file for `-incoming fd:`.
+fn pipe_from_file(state: &Path) -> io::Result<OwnedFd> {
+    let state = fs::read(state)?;
+    let (reader, mut writer) = io::pipe()?;
+    rustix::pipe::fcntl_setpipe_size(&writer, state.len())?;
+    writer.write_all(&state)?;
+    Ok(reader.into())
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
+struct ThrottleGroup {
+    qom_type: &'static str,
+    id: &'static str,
+    limits: ThrottleLimits,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
+struct ThrottleLimits {
+    bps_total: u64,
+    iops_total: u32,
+}
+
+/// Returns the `-object` argument that limits the rate of the VM's disk.
+fn throttle_group(limits: &Limits) -> Result<String> {
+    let limits = ThrottleLimits { bps_total: limits.disk_rate.0, iops_total: limits.disk_operations };
+    serde_json::to_string(&ThrottleGroup { qom_type: "throttle-group", id: "rate", limits })
+        .context("encoding the disk's limits")
+}
+
+#[test]
+fn the_throttle_group_has_qemus_field_names() {
+    let limits =
+        Limits { disk_rate: airlock_common::config::Bytes(5), disk_operations: 7, ..Limits::default() };
+    assert_eq!(
+        throttle_group(&limits).unwrap(),
+        r#"{"qom-type":"throttle-group","id":"rate","limits":{"bps-total":5,"iops-total":7}}"#
+    );
+}

@@ -1,0 +1,9 @@
+//! QEMU with software emulation. It is handed descriptors, and opens nothing in the home.
+
+mod command;
+mod control;
+mod memory;
+mod qmp;
+
+pub use self::command::{command, locate, socket_path};
+pub use self::control::{capture, resume, wait_until_loaded};

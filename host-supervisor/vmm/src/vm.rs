@@ -1,0 +1,248 @@
+//! One running VM, on either back end.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use airlock_common::error::{Context, Result, error};
+use airlock_common::home::{Folder, Home};
+use airlock_common::link::Dialer;
+use airlock_common::task::blocking;
+use airlock_common::{files, ids};
+use airlock_protocol::{CONTROL_PORT, net};
+use tokio::task::JoinHandle;
+
+use crate::capture::{Capture, MEMORY_FILE};
+use crate::confine::{self, Uid};
+use crate::console::Console;
+use crate::hypervisor::Vmm;
+use crate::launch::{Launch, Source, StartMode};
+use crate::metadata::VmMetadata;
+use crate::process::{KillSwitch, Process};
+use crate::version::Backend;
+use crate::{firecracker, qemu};
+
+const METADATA_FILE: &str = "vm.json";
+/// This is long enough to write out a large guest's memory on a slow disk.
+const VMM_TIMEOUT: Duration = Duration::from_secs(600);
+/// This much of a snapshot is read ahead of the guest's page faults. The rest is read on demand.
+const PREFETCH_BYTES: u64 = 512 << 20;
+
+/// Dropping this leaves the VM running, as the supervisor's death would. [`Vm::destroy`] ends it.
+pub struct Vm {
+    pub metadata: VmMetadata,
+    process: Process,
+    console: Console,
+    _uid: Option<Uid>,
+    /// This task moves the VMM into its cgroup while it loads. The process is not reaped before the task
+    /// ends, so its pid can't be reused meanwhile.
+    cgroup_move: Option<JoinHandle<()>>,
+}
+
+impl Vm {
+    pub async fn start(home: &Home, vmm: &Vmm, launch: &Launch) -> Result<Self> {
+        let id = ids::new();
+        let folder = home.entry(Folder::Vms, &id);
+        let vm = tokio::task::block_in_place(|| Self::spawn(id, &folder, vmm, launch))
+            .inspect_err(|_| files::discard(&folder))?;
+        let started = match vmm.build.backend {
+            Backend::Firecracker => vm.while_alive(firecracker::start(vmm, &vm.metadata, launch)).await,
+            Backend::Qemu if launch.mode == StartMode::Stopped => {
+                vm.while_alive(qemu::wait_until_loaded(&vm.metadata)).await
+            }
+            Backend::Qemu => Ok(()),
+        };
+        if let Err(error) = started {
+            vm.destroy().await;
+            return Err(error);
+        }
+        Ok(vm)
+    }
+
+    fn spawn(id: String, folder: &Path, vmm: &Vmm, launch: &Launch) -> Result<Self> {
+        let preparing = "preparing the VM's folder";
+        let uid = confine::is_root().then(|| Uid::allocate(vmm.uids)).transpose()?;
+        let build = vmm.build.clone();
+        let machine = launch.machine;
+        let cgroup = vmm.cgroups.child(&id);
+        let metadata = VmMetadata {
+            id,
+            build,
+            machine,
+            cgroup,
+            uid: uid.as_ref().map(|uid| uid.0),
+            folder: folder.into(),
+        };
+        fs::create_dir(folder).context(preparing)?;
+        fs::write(folder.join(METADATA_FILE), serde_json::to_vec(&metadata).context(preparing)?)
+            .context(preparing)?;
+        match &launch.source {
+            Source::Snapshot(snapshot) => fs::hard_link(snapshot.join(MEMORY_FILE), metadata.base()),
+            Source::Boot { .. } => {
+                fs::File::create_new(metadata.base()).and_then(|file| file.set_len(machine.memory_bytes))
+            }
+        }
+        .context("opening the VM's memory")?;
+        if let Some(uid) = &uid {
+            uid.chown(&launch.disk)?;
+        }
+
+        let output = Console::create(folder).context(preparing)?;
+        let console = Console::open(folder).context(preparing)?;
+        let (mut command, preparation) = match metadata.build.backend {
+            Backend::Firecracker => firecracker::command(vmm, &metadata, launch)?,
+            Backend::Qemu => qemu::command(vmm, &metadata, launch)?,
+        };
+        command.stdout(output.try_clone().context(preparing)?).stderr(output);
+        let process = Process::spawn(command, preparation, folder)
+            .context(format_args!("starting {}", vmm.binary.display()))?;
+        if let Source::Snapshot(_) = launch.source {
+            let memory = metadata.base();
+            tokio::task::spawn_blocking(move || files::prefetch(&memory, PREFETCH_BYTES));
+        }
+        let vm = metadata.clone();
+        let pid = process.pid;
+        let is_background = launch.mode == StartMode::Background;
+        let cgroup_move = tokio::task::spawn_blocking(move || {
+            // If the host runs out of memory, the kernel kills a VM before the supervisor.
+            let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), "500");
+            match vm.cgroup.confine(pid, vm.build.backend, vm.machine, is_background) {
+                Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
+                    tracing::warn!(vm = vm.id, "it runs without its cgroup's limits: {error}")
+                }
+                _ => {}
+            }
+        });
+        Ok(Self { metadata, process, console, _uid: uid, cgroup_move: Some(cgroup_move) })
+    }
+
+    /// Takes over a VM that an earlier supervisor left, if it still runs.
+    pub async fn adopt(home: &Home, id: &str) -> Option<Self> {
+        let folder = home.entry(Folder::Vms, id);
+        let metadata = fs::read(folder.join(METADATA_FILE))
+            .ok()
+            .and_then(|json| serde_json::from_slice::<VmMetadata>(&json).ok());
+        let Some(process) = Process::find(&folder, id) else {
+            metadata?.cgroup.remove();
+            return None;
+        };
+        let Some((metadata, console)) = metadata.zip(Console::open(&folder).ok()) else {
+            // The VM must not keep writing to a disk that another VM may be booted from.
+            process.kill().await;
+            return None;
+        };
+        // The last supervisor may have died before it moved the VMM into its cgroup.
+        let _ = metadata.cgroup.confine(process.pid, metadata.build.backend, metadata.machine, false);
+        let _uid = metadata.uid.map(Uid::adopt);
+        Some(Self { metadata: VmMetadata { folder, ..metadata }, process, console, _uid, cgroup_move: None })
+    }
+
+    pub fn kill_switch(&self) -> KillSwitch {
+        self.process.kill_switch()
+    }
+
+    pub async fn raise_priority(&mut self) {
+        self.wait_for_cgroup_move().await;
+        let _ = self.metadata.cgroup.raise_priority();
+    }
+
+    async fn wait_for_cgroup_move(&mut self) {
+        if let Some(cgroup_move) = self.cgroup_move.take() {
+            let _ = cgroup_move.await;
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid
+    }
+
+    pub fn dialer(&self) -> Dialer {
+        self.dialer_for(CONTROL_PORT, "control")
+    }
+
+    pub fn net_dialer(&self) -> Dialer {
+        self.dialer_for(net::PORT, "net")
+    }
+
+    fn dialer_for(&self, port: u32, name: &str) -> Dialer {
+        match self.metadata.build.backend {
+            Backend::Firecracker => Dialer::Vsock(firecracker::vsock_path(&self.metadata), port),
+            Backend::Qemu => Dialer::Serial(qemu::socket_path(&self.metadata, name)),
+        }
+    }
+
+    /// Waits for the VM to exit, and returns the cause with the end of the console.
+    pub async fn exited(&self) -> String {
+        self.exit_cause().await + &self.console.error_suffix()
+    }
+
+    async fn exit_cause(&self) -> String {
+        match self.process.exited().await {
+            _ if self.metadata.cgroup.ran_out_of_memory() => {
+                "the host killed the VMM for want of memory".into()
+            }
+            Some(failure) => failure,
+            None => self.console.halt_reason().unwrap_or("the VM ended").into(),
+        }
+    }
+
+    /// Returns why the guest has halted, if its console says so. Firecracker keeps running after a power-off.
+    pub fn has_halted(&self) -> Option<String> {
+        self.console.halt_reason().map(|cause| format!("{cause}{}", self.console.error_suffix()))
+    }
+
+    /// Runs `work` unless the VM ends first. Any error shows the end of the console.
+    pub async fn while_alive<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let outcome = tokio::select! {
+            outcome = work => outcome,
+            cause = self.exit_cause() => Err(error!(Unavailable, "{cause}")),
+            () = tokio::time::sleep(VMM_TIMEOUT) => Err(error!(Unavailable, "the VMM does not answer")),
+        };
+        outcome.map_err(|error| error.with_suffix(self.console.error_suffix()))
+    }
+
+    /// Stops the CPUs, and captures the devices' state and the changed memory.
+    pub async fn capture(&self) -> Result<Capture> {
+        match self.metadata.build.backend {
+            Backend::Firecracker => self.while_alive(firecracker::capture(&self.metadata, self.pid())).await,
+            Backend::Qemu => self.while_alive(qemu::capture(&self.metadata, self.pid())).await,
+        }
+    }
+
+    /// Lets the CPUs run, if they are stopped.
+    pub async fn resume(&self) -> Result<()> {
+        match self.metadata.build.backend {
+            Backend::Firecracker => self.while_alive(firecracker::resume(&self.metadata)).await,
+            Backend::Qemu => self.while_alive(qemu::resume(&self.metadata)).await,
+        }
+    }
+
+    /// Call this before [`Self::resume`] if the VM was adopted, or its capture failed.
+    pub async fn recover(&self) -> Result<()> {
+        match self.metadata.build.backend {
+            Backend::Firecracker => self.while_alive(firecracker::recover(&self.metadata)).await,
+            Backend::Qemu => Ok(()),
+        }
+    }
+
+    /// Makes `snapshot` the base of the next diff. The last capture must have been written into it in full.
+    pub fn count_changes_from(&self, snapshot: &Path) {
+        // QEMU always diffs against the file that it mapped. If this fails, the next capture is a full one.
+        if self.metadata.build.backend == Backend::Firecracker {
+            let _ = fs::hard_link(snapshot.join(MEMORY_FILE), self.metadata.base());
+        }
+    }
+
+    pub async fn destroy(mut self) {
+        self.kill_switch().trigger();
+        self.wait_for_cgroup_move().await;
+        self.process.kill().await;
+        let VmMetadata { folder, cgroup, .. } = self.metadata.clone();
+        let _ = blocking(move || {
+            cgroup.remove();
+            files::discard(&folder);
+            Ok(())
+        })
+        .await;
+    }
+}

@@ -1,0 +1,54 @@
+//! The entry point for building a root from an image or a recipe.
+
+use std::cell::Cell;
+use std::path::Path;
+
+use super::env::{BuildEnv, Tally};
+use super::inputs::Inputs;
+use super::rootfs::Rootfs;
+use super::{layers, stages};
+use crate::cache::Cache;
+use crate::{Error, Host, Recipe, Sources};
+
+pub struct Builder<'a> {
+    pub(super) env: BuildEnv<'a>,
+}
+
+impl<'a> Builder<'a> {
+    /// Builds may share the folder `cache`. The folder `scratch` must exist.
+    pub fn new(host: &'a dyn Host, sources: Sources, cache: &Path, scratch: &Path) -> Result<Self, Error> {
+        let env = BuildEnv {
+            host,
+            sources,
+            cache: Cache::open(cache)?,
+            scratch: scratch.into(),
+            tally: Cell::default(),
+        };
+        Ok(Self { env })
+    }
+
+    /// Takes `REGISTRY/NAME:TAG`, `NAME@DIGEST`, or `oci:`, `oci-archive:` or `docker-archive:` and a path.
+    pub fn image(&self, reference: &str) -> Result<Rootfs, Error> {
+        let mut rootfs = Rootfs::from_image(self.env.find(reference)?);
+        layers::make_workdir(&self.env, &mut rootfs, false)?;
+        Ok(rootfs)
+    }
+
+    pub fn recipe(&self, recipe: &Recipe, inputs: &Inputs) -> Result<Rootfs, Error> {
+        stages::build(&self.env, recipe, inputs)
+    }
+
+    /// Writes the root image. `out` must be on the file system that `scratch` is on.
+    pub fn write(&self, rootfs: Rootfs, out: &Path) -> Result<(), Error> {
+        rootfs.write(&self.env, out)
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.env.tally.get()
+    }
+
+    /// Returns the names of the cache's files that the same build would look for again.
+    pub fn cache_files(&self) -> Vec<String> {
+        self.env.cache.used()
+    }
+}

@@ -1,0 +1,39 @@
+//! The trait through which a build reaches its caller.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use crate::{Config, Error};
+
+/// What a build needs of its caller. Texts that it is given are safe to print.
+pub trait Host {
+    fn progress(&self, line: &str);
+
+    /// The build polls this often, and ends soon after it is true.
+    fn stopped(&self) -> bool;
+
+    /// Returns the template of this name, if there is one.
+    fn template(&self, name: &str) -> Result<Option<Template>, Error>;
+
+    /// Runs a command in a sandbox of the image `root`, and writes what it changed as an OCI layer.
+    /// The sandbox must be gone when this returns.
+    fn run(&self, command: &Run, root: &Path, layer: &mut dyn Write) -> Result<(), Error>;
+}
+
+/// A root image that an earlier build wrote.
+pub struct Template {
+    /// The id changes whenever the image does.
+    pub id: String,
+    pub root: PathBuf,
+    pub config: Config,
+}
+
+/// All that a `RUN` depends on, besides its root.
+#[derive(serde::Serialize)]
+pub struct Run {
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub user: String,
+    pub workdir: String,
+}

@@ -1,0 +1,52 @@
+//! Kernels, initramfs archives, root images and empty disks for Airlock's guests.
+//!
+//! A root comes from Debian, an OCI image or a Dockerfile. Every call blocks, and none needs root.
+
+mod archive;
+mod base;
+mod build;
+mod cache;
+mod config;
+mod context;
+mod debian;
+mod digest;
+mod disk;
+mod erofs;
+mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod host;
+mod initramfs;
+mod interpreter;
+mod kernel;
+mod limits;
+mod oci;
+pub mod recipe;
+mod region;
+mod root;
+mod tools;
+mod tree;
+
+pub use airlock_protocol::image_source::{anchor_reference, docker_config};
+pub use base::{BASE_RECIPE, build_base, build_kernel};
+pub use build::{Builder, Inputs, Rootfs, Tally};
+pub use config::Config;
+pub use debian::Debian;
+pub use disk::create_disk;
+pub use error::Error;
+pub use host::{Host, Run, Template};
+pub use initramfs::write_initramfs;
+pub use interpreter::{build_interpreter, interpreter_recipe};
+pub use kernel::copy_kernel;
+pub use oci::{Sources, registry_of};
+pub use recipe::Recipe;
+pub use tools::missing_tools;
+
+/// The kernel, as an ELF file.
+pub const KERNEL_FILE: &str = "vmlinux";
+/// A newc archive of the modules that the agent loads, as `modules/NN-name.ko` in load order.
+pub const MODULES_FILE: &str = "modules.cpio";
+/// The read-only root image.
+pub const ROOT_FILE: &str = "root.erofs";
+
+type Progress<'a> = &'a (dyn Fn(&str) + Sync);
