@@ -1,0 +1,27 @@
+"""The release that every later build must stay compatible with: its binary and its source."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, check_output
+
+COMMIT = Path(__file__).with_name("released_commit.txt").read_text().strip()
+
+
+def binary():
+    """The released `airlock`. Without one, the calling test is skipped."""
+    path = os.environ.get("AIRLOCK_RELEASED_BINARY")
+    if not path:
+        pytest.skip("needs the released binary: run `scripts/test upgrade`, or set AIRLOCK_RELEASED_BINARY")
+    return Path(path).resolve(strict=True)
+
+
+def source(path):
+    """The text of a file as it was released."""
+    is_absent = subprocess.run(["git", "cat-file", "-e", COMMIT], cwd=ROOT, check=False).returncode != 0
+    if is_absent and check_output("git", "rev-parse", "--is-shallow-repository", cwd=ROOT) == "true":
+        pytest.skip("this shallow clone lacks the released commit: run `git fetch --unshallow`")
+    return check_output("git", "show", f"{COMMIT}:{path}", cwd=ROOT)
