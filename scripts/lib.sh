@@ -2,7 +2,8 @@
 # What the scripts share. Each works from the checkout's root.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-bin=${CARGO_TARGET_DIR:-$root/target}/release
+profile=${AIRLOCK_PROFILE:-release}
+bin=${CARGO_TARGET_DIR:-$root/target}/$profile
 tools=$bin/e2e-work/tools
 PATH=$tools/bin:$tools/usr/bin:$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
 
@@ -19,14 +20,20 @@ need() {
     ((${#missing[@]})) || return 0
     command -v apt-get >/dev/null || die "install what Debian calls: ${missing[*]}"
     say "installing ${missing[*]}"
-    as_root apt-get update -qq >&2
+    [[ -n ${apt_is_updated:-} ]] || as_root apt-get update -qq >&2
+    apt_is_updated=yes
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >&2
 }
 
-need_to_run() {
+need_to_build() {
     command -v cargo >/dev/null || die "Rust is missing; install it with rustup"
-    need cc=gcc /usr/include/stdio.h=libc6-dev qemu-system-x86_64=qemu-system-x86 mmdebstrap=mmdebstrap \
-        mke2fs=e2fsprogs newuidmap=uidmap /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring
+    need cc=gcc /usr/include/stdio.h=libc6-dev
+}
+
+need_to_run() {
+    need_to_build
+    need qemu-system-x86_64=qemu-system-x86 mmdebstrap=mmdebstrap mke2fs=e2fsprogs newuidmap=uidmap \
+        /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring
 }
 
 # unpack_packages FOLDER PACKAGE...
@@ -50,7 +57,11 @@ need_for_images() {
     mv "$tools.part" "$tools"
 }
 
-build() { cargo build --release --locked --manifest-path "$root/Cargo.toml" "$@"; }
+# The whole workspace decides the features, so that each script reuses the others' builds.
+build() { cargo build --profile "$profile" --locked --manifest-path "$root/Cargo.toml" --workspace "$@"; }
+
+# The agent is left out, since only its static build is of any use.
+build_all() { build --bin airlock --bin airlock-rootfs --bin e2e --bin bench; }
 
 have_firecracker() { command -v firecracker >/dev/null && command -v jailer >/dev/null; }
 

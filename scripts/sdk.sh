@@ -4,22 +4,30 @@
 sdk_work=$bin/sdk-work
 
 # venv NAME [PIP FLAGS]
-venv() {
-    local folder=$sdk_work/$1 requirements=tests/sdk/requirements-$1.txt
-    (($# == 1)) && cmp -s "$requirements" "$folder/installed" && return
+venv() { venv_of "tests/sdk/requirements-$1.txt" "$@"; }
+
+# venv_of REQUIREMENTS NAME [PIP FLAGS]
+venv_of() {
+    local requirements=$1 folder=$sdk_work/$2
+    (($# == 2)) && cmp -s "$requirements" "$folder/installed" && return
     python3 -c 'import ensurepip' 2>/dev/null || need ensurepip=python3-venv
     say "installing $requirements"
     python3 -m venv "$folder"
-    "$folder/bin/pip" install --quiet --no-compile "${@:2}" -r "$requirements"
+    "$folder/bin/pip" install --quiet --no-compile --disable-pip-version-check "${@:3}" -r "$requirements"
     cp "$requirements" "$folder/installed"
 }
 
+ruff_all() { git ls-files -z '*.py' | xargs -0 "$sdk_work/lint/bin/ruff" "$@"; }
+
+mypy_all() {
+    git ls-files -z '*.py' ':!tests' | xargs -0 "$sdk_work/lint/bin/mypy" --strict --cache-dir "$sdk_work/mypy"
+}
+
 lint_python() {
-    venv lint
-    local tools=$sdk_work/lint/bin
-    git ls-files -z '*.py' | xargs -0 "$tools/ruff" check --quiet
-    git ls-files -z '*.py' | xargs -0 "$tools/ruff" format --quiet --check
-    git ls-files -z '*.py' ':!tests' | xargs -0 "$tools/mypy" --strict --cache-dir "$sdk_work/mypy"
+    step venv lint
+    check ruff_all check --quiet
+    check ruff_all format --quiet --check
+    check mypy_all
 }
 
 # sdk_tests VENV [PYTEST ARGS]
@@ -34,6 +42,7 @@ sdk_tests() {
 }
 
 short_sdk_lane() {
+    note "short part"
     need openssl=openssl
     venv newest
     sdk_tests newest -m short
