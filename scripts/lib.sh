@@ -7,6 +7,11 @@ bin=${CARGO_TARGET_DIR:-$root/target}/$profile
 tools=$bin/e2e-work/tools
 PATH=$tools/bin:$tools/usr/bin:$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
 
+# With full RELRO, rustc calls each function that it doesn't inline through the GOT, which every start of the CLI
+# must then relocate. Asking rustc for less gives direct calls, and `-z now` has the linker restore full RELRO.
+: "${CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUSTFLAGS:=-Crelro-level=partial -Clink-arg=-Wl,-z,now}"
+export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUSTFLAGS
+
 say() { echo "${0##*/}: $*" >&2; }
 die() { say "$@"; exit 1; }
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }

@@ -14,25 +14,35 @@ use tonic::codegen::{BoxFuture, Service, http};
 
 use crate::{CHUNK, CONNECTION_WINDOW, STREAM_WINDOW};
 
+trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
 #[derive(Clone, Debug)]
 pub struct Channel(SendRequest<Body>);
 
 impl Channel {
     /// The connection lasts until `io` fails, or every clone and stream is dropped.
     pub async fn over(io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> io::Result<Self> {
-        let (sender, connection) = Builder::new(TokioExecutor::new())
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .max_frame_size(CHUNK as u32)
-            .timer(TokioTimer::new())
-            // Pings detect a hung peer while a stream is open.
-            .keep_alive_interval(Duration::from_secs(15))
-            .keep_alive_timeout(Duration::from_secs(60))
-            .handshake(TokioIo::new(io))
-            .await
-            .map_err(io::Error::other)?;
-        tokio::spawn(connection);
-        Ok(Self(sender))
+        Self::handshake(Box::new(io)).await
+    }
+
+    /// The boxes make this crate compile hyper's client, once and optimised. Otherwise each caller would.
+    fn handshake(io: Box<dyn Io>) -> BoxFuture<Self, io::Error> {
+        Box::pin(async move {
+            let (sender, connection) = Builder::new(TokioExecutor::new())
+                .initial_connection_window_size(CONNECTION_WINDOW)
+                .initial_stream_window_size(STREAM_WINDOW)
+                .max_frame_size(CHUNK as u32)
+                .timer(TokioTimer::new())
+                // Pings detect a hung peer while a stream is open.
+                .keep_alive_interval(Duration::from_secs(15))
+                .keep_alive_timeout(Duration::from_secs(60))
+                .handshake(TokioIo::new(io))
+                .await
+                .map_err(io::Error::other)?;
+            tokio::spawn(connection);
+            Ok(Self(sender))
+        })
     }
 
     pub fn is_closed(&self) -> bool {

@@ -8,7 +8,7 @@ use airlock_common::spawn;
 use airlock_protocol::host::{self, step};
 use tonic::Streaming;
 
-use crate::connection::{Api, Connection, reply_of};
+use crate::connection::{Api, BoxedCall, Connection, reply_of};
 use crate::options::SandboxOptions;
 use crate::paths::{absolute_reference, docker_config};
 use crate::sandbox::{self, Sandbox};
@@ -38,16 +38,22 @@ impl Client {
 
     /// Creates a sandbox. The first use of a template builds and boots it, which takes a while.
     pub async fn create(&self, options: SandboxOptions) -> Result<Sandbox> {
+        self.boxed_create(options).await
+    }
+
+    fn boxed_create(&self, options: SandboxOptions) -> BoxedCall<'_, Sandbox> {
         let template = absolute_reference(&options.request.template);
         let ephemeral = options.request.ephemeral;
         let request = host::CreateRequest { template, docker_config: docker_config(), ..options.request };
-        let mut steps = reply_of(self.api().create(request).await)?;
-        match self.next_result(&mut steps).await? {
-            Some(step::Kind::Sandbox(created)) => {
-                Ok(Sandbox::new(self.connection.clone(), created.id, ephemeral.then_some(steps)))
+        Box::pin(async move {
+            let mut steps = reply_of(self.api().create(request).await)?;
+            match self.next_result(&mut steps).await? {
+                Some(step::Kind::Sandbox(created)) => {
+                    Ok(Sandbox::new(self.connection.clone(), created.id, ephemeral.then_some(steps)))
+                }
+                _ => Err(unexpected()),
             }
-            _ => Err(unexpected()),
-        }
+        })
     }
 
     /// Finds a sandbox by its name, its id or a unique prefix of its id.

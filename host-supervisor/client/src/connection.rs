@@ -1,6 +1,7 @@
 //! The gRPC connection that a client and its sandboxes share.
 
 use std::path::PathBuf;
+use std::pin::Pin;
 
 use airlock_common::api_level;
 use airlock_common::error::{Context, Result, error, from_status};
@@ -15,6 +16,10 @@ use crate::daemon;
 
 type Interceptor = fn(Request<()>) -> Result<Request<()>, Status>;
 pub type Api = SupervisorClient<InterceptedService<Channel, Interceptor>>;
+
+/// The frequent calls return this. An `async fn` is compiled in the crate that awaits it, which may be
+/// unoptimised, whereas a boxed future is compiled here.
+pub(crate) type BoxedCall<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
 /// One HTTP/2 connection to a supervisor. Clones share it.
 #[derive(Clone, Debug)]

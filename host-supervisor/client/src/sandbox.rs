@@ -9,7 +9,7 @@ use airlock_protocol::host;
 use tokio_stream::StreamExt;
 use tonic::Streaming;
 
-use crate::connection::{Api, Connection, reply_of};
+use crate::connection::{Api, BoxedCall, Connection, reply_of};
 
 /// A handle to a sandbox. Dropping it leaves the sandbox running, unless that is ephemeral.
 #[derive(Clone, Debug)]
@@ -64,7 +64,7 @@ impl Sandbox {
         fork(&self.connection, &self.id, count).await
     }
 
-    pub(crate) async fn open(&self, open: Open) -> Result<Job> {
+    pub(crate) fn open(&self, open: Open) -> BoxedCall<'_, Job> {
         let (requests, queued) = job::requests();
         let first = host::AttachRequest {
             sandbox: self.id.clone(),
@@ -72,8 +72,10 @@ impl Sandbox {
         };
         let rest =
             queued.map(|message| host::AttachRequest { sandbox: String::new(), message: Some(message) });
-        let events = reply_of(self.api().attach(tokio_stream::once(first).chain(rest)).await)?;
-        Job::new(requests, events.map(|event| event.map_err(from_status))).await
+        Box::pin(async move {
+            let events = reply_of(self.api().attach(tokio_stream::once(first).chain(rest)).await)?;
+            Job::new(requests, events.map(|event| event.map_err(from_status))).await
+        })
     }
 
     fn reference(&self) -> host::SandboxRef {
@@ -92,15 +94,17 @@ impl Sandbox {
         self.open(job::open_request(work)).await
     }
 
-    pub async fn call(&self, kind: request::Kind) -> Result<Option<reply::Kind>> {
+    pub fn call(&self, kind: request::Kind) -> BoxedCall<'_, Option<reply::Kind>> {
         let request = host::CallRequest {
             sandbox: self.id.clone(),
             request: Some(Request { id: String::new(), kind: Some(kind) }),
         };
-        match reply_of(self.api().call(request).await)?.kind {
-            Some(reply::Kind::Failure(failure)) => Err(from_failure(failure)),
-            reply => Ok(reply),
-        }
+        Box::pin(async move {
+            match reply_of(self.api().call(request).await)?.kind {
+                Some(reply::Kind::Failure(failure)) => Err(from_failure(failure)),
+                reply => Ok(reply),
+            }
+        })
     }
 }
 

@@ -11,17 +11,16 @@ use airlock_cluster::{Connection, LocalNode};
 use airlock_common::config::Config;
 use airlock_common::error::{Context, Result, error};
 use airlock_common::home::Home;
-use airlock_common::{api_level, heap, ids, socket};
+use airlock_common::{api_level, heap, socket};
 use airlock_core::store::Store;
 use airlock_core::supervisor::Supervisor;
+use airlock_protocol::DESCRIPTORS;
 use airlock_protocol::host::supervisor_server::SupervisorServer;
-use airlock_protocol::{CHUNK, CONNECTION_WINDOW, DESCRIPTORS, STREAM_WINDOW};
-use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
-use tokio::net::{UnixListener, UnixStream};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
-use tokio_stream::StreamExt;
-use tokio_stream::wrappers::UnixListenerStream;
+use tonic::service::Routes;
 
 use crate::grpc::{Api, advice};
 use crate::{log, monitor_http};
@@ -96,23 +95,13 @@ async fn serve(
     listener: UnixListener,
 ) -> Result<()> {
     let stop = Arc::new(Notify::new());
-    let is_owner =
-        |peer: &UnixStream| peer.peer_cred().is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid()));
-    let clients = UnixListenerStream::new(listener).filter(|client| client.as_ref().map_or(true, is_owner));
     let reflection =
         || tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
-    let server = tonic::transport::Server::builder()
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .initial_stream_window_size(STREAM_WINDOW)
-        .max_frame_size(CHUNK as u32)
-        .trace_fn(|_| ids::request_span())
-        .add_service(SupervisorServer::with_interceptor(
-            Api::new(supervisor, node, stop.clone()),
-            api_level::check,
-        ))
+    let api = Api::new(supervisor, node, stop.clone());
+    let routes = Routes::new(SupervisorServer::with_interceptor(api, api_level::check))
         .add_service(reflection().build_v1().context("starting reflection")?)
-        .add_service(reflection().build_v1alpha().context("starting reflection")?)
-        .serve_with_incoming(clients);
+        .add_service(reflection().build_v1alpha().context("starting reflection")?);
+    let server = airlock_http::serve_grpc(listener, routes);
     let mut terminate = signal(SignalKind::terminate()).context("watching for signals")?;
     tokio::select! {
         served = server => served.context("serving"),

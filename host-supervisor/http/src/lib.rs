@@ -1,7 +1,9 @@
-//! The HTTP plumbing that the E2B API and a cluster's nodes share. It is internal to Airlock.
+//! The HTTP and gRPC servers that the front ends and a cluster's nodes use. It is internal to Airlock.
 
+mod grpc;
 mod proxy;
 mod server;
 
+pub use self::grpc::serve_grpc;
 pub use self::proxy::{Forwarded, Forwarder, PendingUpgrade};
 pub use self::server::{Handler, Responding, serve};
