@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Fails if the files of any crate import each other in a circle. Re-exports count as what they point to."""
+"""Fails if the files of any crate import each other in a circle. Re-exports count as what they point to.
+
+It reads `super::` as the file's parent, so a module inside a file must name that file's items from `crate::`.
+"""
 
 import re
 import subprocess
@@ -75,8 +78,8 @@ class Crate:
 
 
 def main() -> int:
-    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "*/Cargo.toml", ":!tests", ":!fuzz"]
-    manifests = subprocess.check_output(listing, text=True).split()
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    manifests = subprocess.check_output([*listing, "*/Cargo.toml", ":!tests", ":!fuzz"], text=True).split()
     status = 0
     for folder in sys.argv[1:] or [str(Path(manifest).parent) for manifest in manifests]:
         crate = Crate(Path(folder, "src"))

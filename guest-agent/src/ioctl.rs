@@ -29,7 +29,7 @@ mod raw {
     /// The size in this request's number leaves out the buffer at the end of `rand_pool_info`.
     const RNDADDENTROPY: libc::Ioctl = request_code_write!(b'R', 0x03, size_of::<[c_int; 2]>());
 
-    ioctl_write_ptr_bad!(rndaddentropy, RNDADDENTROPY, super::RandPoolInfo);
+    ioctl_write_ptr_bad!(rndaddentropy, RNDADDENTROPY, crate::ioctl::RandPoolInfo);
     ioctl_none!(rndreseedcrng, b'R', 0x07);
     ioctl_readwrite!(fifreeze, b'X', 119, c_int);
     ioctl_readwrite!(fithaw, b'X', 120, c_int);

@@ -14,7 +14,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILT = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / os.environ.get("AIRLOCK_PROFILE", "release")
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
+BUILT = TARGET / os.environ.get("AIRLOCK_PROFILE", "release")
 BINARY = Path(os.environ.get("AIRLOCK_TEST_BINARY", BUILT / "airlock")).resolve()
 WORK = BUILT / "sdk-work"
 IMAGE_CACHES = [BUILT / "e2e-work/images", WORK / "images"]

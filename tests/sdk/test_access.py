@@ -61,7 +61,7 @@ def body_for(method, path):
 
 
 def test_the_document_has_every_route_that_is_served():
-    source = ROOT / "host-supervisor/src/e2b"
+    source = ROOT / "host-supervisor/e2b/src"
     routers = (source / "control/mod.rs").read_text() + (source / "envd/mod.rs").read_text()
     served = {("PUT", "/templates/{id}/files/{hash}")}
     for path, handlers in re.findall(r'\.route\("?([^",]+)"?, (.*)', routers):

@@ -203,6 +203,7 @@ mod tests {
         pool.refill();
         for _ in 0..7 {
             pool.now += 10 * SECOND;
+            pool.refill();
             assert!(pool.take(("a", 0)).is_some());
             pool.refill();
         }
