@@ -66,7 +66,7 @@ def test_the_document_has_every_route_that_is_served():
     served = {("PUT", "/templates/{id}/files/{hash}")}
     for path, handlers in re.findall(r'\.route\("?([^",]+)"?, (.*)', routers):
         methods = re.findall(r"\b(get|post|put|delete)\(", handlers)
-        served |= {(method.upper(), "/files" if path == "FILES" else path) for method in methods}
+        served |= {(method.upper(), "/files" if path == "FILES_ROUTE" else path) for method in methods}
     assert served == {*CONTROL, *INSIDE}
 
 
