@@ -33,6 +33,11 @@ fn each_vmm_has_its_own_uid_and_cannot_write_shared_files() {
             let file = fs::metadata(format!("{process}/root/{shared}")).unwrap();
             assert_eq!((file.uid(), file.mode() & 0o777), (0, 0o444));
         }
+        // Firecracker filters each thread separately.
+        for thread in fs::read_dir(format!("{process}/task")).unwrap() {
+            let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
+            assert!(status.contains("\nSeccomp:\t2\n"), "no seccomp filter; use a musl build:\n{status}");
+        }
     } else {
         assert_eq!(["Seccomp", "NoNewPrivs"].map(|field| status_field(pids[0], field).unwrap()), ["2", "1"]);
         // The link's own mode tells how the descriptor was opened.
