@@ -5,7 +5,11 @@
 
 use std::path::Path;
 
-pub use airlock_image::*;
+pub use airlock_image::{
+    BASE_RECIPE, Builder, Config, Debian, Error, Host, Inputs, KERNEL_FILE, MODULES_FILE, ROOT_FILE, Recipe,
+    Rootfs, Run, Sources, Tally, Template, anchor_reference, build_base, build_interpreter, build_kernel,
+    copy_kernel, create_disk, docker_config, interpreter_recipe, missing_tools, recipe, registry_of,
+};
 
 /// The static guest agent.
 pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));

@@ -1,4 +1,4 @@
-# Finishes the base image, inside its chroot. A change here needs a new BASE_RECIPE.
+# Finishes the base image, from inside it. A change to the result needs a new BASE_RECIPE.
 umask 022
 
 # The modules were copied under the caller's umask.
@@ -20,6 +20,8 @@ find /usr/share/locale -mindepth 1 ! -name locale.alias -delete
 
 # Nothing of the host stays: not its names, nor a password in its mirror's URL.
 for file in hostname hosts resolv.conf machine-id; do
+    # In a VM the agent has mounted its own over an empty one.
+    if mountpoint -q "/etc/$file"; then continue; fi
     rm -f "/etc/$file"
     : > "/etc/$file"
 done

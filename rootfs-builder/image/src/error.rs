@@ -95,18 +95,6 @@ pub(crate) fn printable(text: impl AsRef<[u8]>) -> String {
     escaped + if text.len() > MAX_BYTES { "…" } else { "" }
 }
 
-impl Error {
-    /// Recognises a tool that failed for lack of room in `path`. Tools run in the C locale.
-    pub(crate) fn or_disk_full(self, path: &Path) -> Self {
-        let full =
-            |output: &str| ["No space left", "quota exceeded"].iter().any(|sign| output.contains(sign));
-        match self {
-            Self::Tool { output, .. } if full(&output) => Self::DiskFull { path: path.to_owned() },
-            other => other,
-        }
-    }
-}
-
 pub(crate) fn invalid(why: impl Into<String>) -> Error {
     Error::Recipe(why.into())
 }

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use crate::archive::{self, Form};
-use crate::tree::{Extent, Files, Tree};
+use crate::tree::{Extent, Files, Kind, Meta, Node, Store, Tree};
 use crate::{Error, erofs};
 
 pub(crate) struct Root {
@@ -24,6 +24,22 @@ impl Root {
     pub(crate) fn unpack(&mut self, tar: impl Read, form: Form) -> Result<(), Error> {
         archive::apply(tar, form, &mut self.tree, &mut self.image)?;
         self.image.flush()
+    }
+
+    /// Adds a file of root's that all may read.
+    pub(crate) fn add_file(&mut self, path: &str, mut contents: &[u8]) -> Result<(), Error> {
+        let size = contents.len() as u64;
+        let kind = Kind::File(self.image.store(&mut contents, size)?);
+        self.tree
+            .insert(path.as_bytes(), Node { meta: Meta { permissions: 0o644, ..Meta::default() }, kind })?;
+        self.image.flush()
+    }
+
+    /// Writes a new image, without the gaps that [`Root::finish`] leaves where files were removed.
+    pub(crate) fn compact_into(mut self, path: &Path) -> Result<(), Error> {
+        let mut compact = erofs::Image::create(path)?;
+        self.tree.move_contents(|extent| compact.store(&mut self.image.open(extent), extent.size))?;
+        compact.seal(&self.tree)
     }
 
     /// Writes the metadata and returns the image's path. The image can be mounted until the next change.
@@ -52,13 +68,12 @@ mod tests {
     use std::collections::BTreeMap;
     use std::process::Command;
 
-    use airlock_protocol::archive::layer::{Body, Meta, Writer};
+    use airlock_protocol::archive::layer::{Body, Writer};
     use proptest::collection::{btree_map, vec};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::tree::Kind;
 
     fn layer(write: impl FnOnce(&mut Writer<&mut Vec<u8>>)) -> Vec<u8> {
         let mut tar = Vec::new();

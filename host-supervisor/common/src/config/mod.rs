@@ -172,12 +172,16 @@ pub struct Firecracker {
 #[serde(default, deny_unknown_fields)]
 pub struct Qemu {
     pub binary: Option<PathBuf>,
+    /// Guests get an emulated SVM, and so can run KVM.
+    pub nested: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Debian {
     pub mirror: Option<String>,
+    /// These keys replace Debian's, for a mirror that signs its own index.
+    pub keyring: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -214,10 +218,13 @@ impl Config {
         };
         let mut config: Self = toml::from_str(text.trim_start_matches('\u{feff}'))
             .map_err(|cause| error!(Invalid, "{}: {}", path.display(), cause.to_string().trim_end()))?;
-        for binary in
-            [&mut config.firecracker.binary, &mut config.firecracker.jailer, &mut config.qemu.binary]
-        {
-            *binary = binary.take().map(|relative| home.path().join(relative));
+        for path in [
+            &mut config.firecracker.binary,
+            &mut config.firecracker.jailer,
+            &mut config.qemu.binary,
+            &mut config.debian.keyring,
+        ] {
+            *path = path.take().map(|relative| home.path().join(relative));
         }
         Ok(config)
     }

@@ -84,7 +84,7 @@ impl Supervisor {
             let vmm = self.launcher.vmm(choice, &config, progress).await?;
             let wanted =
                 BuildRequest { backend: choice, docker_config, ..BuildRequest::of_image(&owner, &template) };
-            let template = self.templates.get_or_build(&config, wanted, progress).await?;
+            let template = self.templates.get_or_build(&config, &vmm, wanted, progress).await?;
             let machine = size.or(template.size).machine()?;
             let mut allocation = self.ledger.allocation(&owner);
             allocation.claim(&self.home, &config, machine)?;

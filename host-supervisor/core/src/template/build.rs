@@ -18,6 +18,7 @@ use super::build_vm::BuildVms;
 use super::builtin::BuiltIn;
 use super::cache::cache_folder;
 use super::catalog::Catalog;
+use super::debian::DebianBuilder;
 use super::kernel::Kernel;
 use super::request::{BuildRequest, Source};
 use super::step::Step;
@@ -99,9 +100,18 @@ impl ImageBuild {
         }
         let kernel = match &self.request.kernel {
             Some(path) => Kernel::copy(&self.vms.home, path)?,
-            None => self.catalog.debian_kernel(&self.config, &self.progress)?,
+            None => self.catalog.debian_kernel(&self.debian())?,
         };
         Ok(self.kernel.get_or_init(|| kernel))
+    }
+
+    fn debian(&self) -> DebianBuilder {
+        DebianBuilder {
+            vms: self.vms.clone(),
+            vmm: self.vmm.clone(),
+            config: self.config.clone(),
+            progress: self.progress.clone(),
+        }
     }
 
     fn to_builder(&self, error: Error) -> builder::Error {
@@ -117,9 +127,7 @@ impl ImageBuild {
     fn base_template(&self, name: &str) -> Result<Option<TemplateRecord>> {
         let runtime = Handle::current();
         let found = match BuiltIn::named(name) {
-            Some(built_in) => {
-                Some(runtime.block_on(self.catalog.built_in(built_in, &self.config, &self.progress))?)
-            }
+            Some(built_in) => Some(runtime.block_on(self.catalog.built_in(built_in, self.debian()))?),
             // Building `python` from `python` means the image, and not the last build.
             _ if name == self.request.name => None,
             _ => self.catalog.find(&self.request.owner, name)?,

@@ -2,14 +2,13 @@
 //! use them.
 
 use airlock_common::error::{Context, Result};
-use airlock_common::home::Home;
-use airlock_common::progress::Progress;
 use airlock_common::units::{self, GIB};
 use airlock_common::{OPERATOR, ids};
 use airlock_egress::Rules;
 use airlock_image::{self as builder, BASE_RECIPE};
 use airlock_vmm::Size;
 
+use super::debian::DebianBuilder;
 use crate::image;
 use crate::records::{TemplateRecord, WarmStart};
 
@@ -47,25 +46,25 @@ impl BuiltIn {
     }
 
     /// Finds a finished image, or builds one. Returns its id.
-    pub fn image(self, home: &Home, mirror: Option<String>, progress: &Progress) -> Result<String> {
+    pub fn image(self, debian: &DebianBuilder) -> Result<String> {
+        let home = &debian.vms.home;
         let name = self.name();
         let recipe = self.recipe();
         if let Some(id) = image::find_by_recipe(home, &recipe) {
             return Ok(id);
         }
         let time = if matches!(self, Self::Base) { "about a minute" } else { "a few minutes" };
-        progress.report(format!(
+        debian.progress.report(format!(
             "building the {name} template from Debian 13; this happens once, and takes {time}"
         ));
-        let build = match self {
-            Self::Base => builder::build_base,
-            Self::Interpreter => builder::build_interpreter,
-        };
         let out = home.scratch()?;
         let scratch = home.scratch()?;
         let building = format!("building the {name} template");
-        build(&builder::Debian { mirror }, out.path(), scratch.path(), &|line| progress.report(line))
-            .context(&building)?;
+        let built = debian.with_build(|build| match self {
+            Self::Base => build.base(out.path(), scratch.path()),
+            Self::Interpreter => build.interpreter(out.path(), scratch.path()),
+        });
+        built.context(&building)?;
         image::add_built(home, out.path(), &recipe).context(&building)
     }
 

@@ -3,28 +3,25 @@
 use std::sync::Arc;
 
 use airlock_common::OPERATOR;
-use airlock_common::config::Config;
 use airlock_common::error::Result;
-use airlock_common::home::Home;
 use airlock_common::locks::KeyedLocks;
-use airlock_common::progress::Progress;
 use airlock_common::task::blocking;
 
 use super::builtin::{BASE, BuiltIn, is_built_in};
+use super::debian::DebianBuilder;
 use super::kernel::Kernel;
 use crate::records::TemplateRecord;
 use crate::store::Store;
 
 pub struct Catalog {
-    home: Home,
     store: Arc<Store>,
     /// Two requests at once for a built-in template build it once.
     building: KeyedLocks,
 }
 
 impl Catalog {
-    pub fn new(home: Home, store: Arc<Store>) -> Self {
-        Self { home, store, building: KeyedLocks::default() }
+    pub fn new(store: Arc<Store>) -> Self {
+        Self { store, building: KeyedLocks::default() }
     }
 
     /// Returns the owner's templates and the built-in ones, by name.
@@ -42,29 +39,22 @@ impl Catalog {
     }
 
     /// Builds the template if this is its first use.
-    pub async fn built_in(
-        &self,
-        wanted: BuiltIn,
-        config: &Config,
-        progress: &Progress,
-    ) -> Result<TemplateRecord> {
+    pub async fn built_in(&self, wanted: BuiltIn, debian: DebianBuilder) -> Result<TemplateRecord> {
         let name = wanted.name();
-        let on_wait = || progress.report(format!("waiting for the {name} template, which is being built"));
+        let on_wait =
+            || debian.progress.report(format!("waiting for the {name} template, which is being built"));
         let _building = self.building.lock(name, on_wait).await;
         if let Some(template) = self.find(OPERATOR, name)? {
             return Ok(template);
         }
-        let home = self.home.clone();
-        let mirror = config.debian.mirror.clone();
-        let progress = progress.clone();
-        let template = wanted.record(blocking(move || wanted.image(&home, mirror, &progress)).await?);
+        let template = wanted.record(blocking(move || wanted.image(&debian)).await?);
         self.store.put(&template).await.map(|()| template)
     }
 
     /// Finds or fetches Debian's kernel, which a build of `base` that is under way would bring. It blocks.
-    pub fn debian_kernel(&self, config: &Config, progress: &Progress) -> Result<Kernel> {
-        let on_wait = || progress.report("waiting for the kernel, which is being fetched");
+    pub fn debian_kernel(&self, debian: &DebianBuilder) -> Result<Kernel> {
+        let on_wait = || debian.progress.report("waiting for the kernel, which is being fetched");
         let _fetching = tokio::runtime::Handle::current().block_on(self.building.lock(BASE, on_wait));
-        Kernel::debian(&self.home, config.debian.mirror.clone(), progress)
+        Kernel::debian(debian)
     }
 }

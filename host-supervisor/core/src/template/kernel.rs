@@ -6,11 +6,11 @@ use std::{fs, io};
 use airlock_common::error::{Context, Result};
 use airlock_common::files;
 use airlock_common::home::{Folder, Home};
-use airlock_common::progress::Progress;
 use airlock_image::{self as builder, KERNEL_FILE, MODULES_FILE, ROOT_FILE};
 use tempfile::TempDir;
 
 use super::builtin::BuiltIn;
+use super::debian::DebianBuilder;
 use crate::image;
 
 const KERNEL_RECIPE: &str = "kernel-1";
@@ -30,14 +30,13 @@ pub struct Kernel {
 
 impl Kernel {
     /// Finds Debian's, or fetches it into an image that has an empty root.
-    pub fn debian(home: &Home, mirror: Option<String>, progress: &Progress) -> Result<Self> {
+    pub fn debian(debian: &DebianBuilder) -> Result<Self> {
+        let home = &debian.vms.home;
         let fetch = || {
             let out = home.scratch()?;
             let scratch = home.scratch()?;
             let fetching = "fetching the kernel";
-            let debian = builder::Debian { mirror };
-            builder::build_kernel(&debian, out.path(), scratch.path(), &|line| progress.report(line))
-                .context(fetching)?;
+            debian.with_build(|build| build.kernel(out.path(), scratch.path())).context(fetching)?;
             fs::write(out.path().join(ROOT_FILE), "")
                 .and_then(|()| image::add_built(home, out.path(), KERNEL_RECIPE))
                 .context(fetching)

@@ -6,6 +6,7 @@ mod build_vm;
 mod builtin;
 mod cache;
 mod catalog;
+mod debian;
 mod kernel;
 mod output;
 mod request;

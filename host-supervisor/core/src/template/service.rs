@@ -23,6 +23,7 @@ use super::build::ImageBuild;
 use super::build_vm::BuildVms;
 use super::builtin::{BuiltIn, is_reserved};
 use super::catalog::Catalog;
+use super::debian::DebianBuilder;
 use super::request::BuildRequest;
 use crate::records::TemplateRecord;
 use crate::remote::RemoteStorage;
@@ -45,7 +46,7 @@ pub struct Templates {
 impl Templates {
     pub(crate) fn new(vms: BuildVms, store: Arc<Store>, storage: Option<Arc<dyn RemoteStorage>>) -> Self {
         Self {
-            catalog: Arc::new(Catalog::new(vms.home.clone(), store.clone())),
+            catalog: Arc::new(Catalog::new(store.clone())),
             boots: BootSnapshots::new(vms.clone()),
             vms,
             store,
@@ -89,6 +90,7 @@ impl Templates {
     pub(crate) async fn get_or_build(
         &self,
         config: &Config,
+        vmm: &Arc<Vmm>,
         wanted: BuildRequest,
         progress: &Progress,
     ) -> Result<TemplateRecord> {
@@ -97,7 +99,14 @@ impl Templates {
             return Ok(template);
         }
         if let Some(built_in) = BuiltIn::named(name) {
-            return self.catalog.built_in(built_in, config, progress).await;
+            let _building = self.builds.read().await;
+            self.vms.launcher.check_open()?;
+            // Others may be waiting for it, so it goes on when this client leaves.
+            let client = progress.clone();
+            let progress = self.until_stopped(Progress::new(move |line| client.show(line)));
+            let debian =
+                DebianBuilder { vms: self.vms.clone(), vmm: vmm.clone(), config: config.clone(), progress };
+            return self.catalog.built_in(built_in, debian).await;
         }
         // A mistyped name must not fetch a stranger's image.
         if !name.contains([':', '/', '@']) {
@@ -108,6 +117,11 @@ impl Templates {
             Some(template) => Ok(template),
             None => Ok(self.build_locked(wanted, false, progress).await?.0),
         }
+    }
+
+    fn until_stopped(&self, progress: Progress) -> Progress {
+        let stopping = self.stopping.clone();
+        progress.cancelled_if(move || stopping.load(SeqCst))
     }
 
     async fn lock_name(&self, request: &BuildRequest, progress: &Progress) -> OwnedMutexGuard<()> {
@@ -127,8 +141,7 @@ impl Templates {
             self.vms.gateway.check(&request.owner, &request.egress)?;
             let vmm = self.vms.launcher.vmm(request.backend, &config, progress).await?;
             let _building = self.builds.read().await;
-            let stopping = self.stopping.clone();
-            let progress = progress.clone().cancelled_if(move || stopping.load(SeqCst));
+            let progress = self.until_stopped(progress.clone());
             self.vms.launcher.check_open()?;
 
             let image = ImageBuild {

@@ -3,15 +3,23 @@
 use std::fs;
 use std::path::Path;
 
+use crate::base::{BASE, work_folder};
+use crate::debian::Customization;
 use crate::digest::Digest;
 use crate::error::At;
-use crate::{BASE_RECIPE, Debian, Error, base};
+use crate::{BASE_RECIPE, Debian, DebianBuild, Error};
 
-const OPTIONS: [&str; 3] = [
-    "--include=python3-aiohttp,python3-ipython,python3-matplotlib,python3-numpy,python3-pandas",
-    r#"--customize-hook=cp -R airlock_interpreter "$1/usr/lib/python3/dist-packages""#,
-    r#"--customize-hook=chroot "$1" sh -eu < interpreter.sh"#,
-];
+const INTERPRETER: Customization = Customization {
+    packages: &[
+        "python3-aiohttp",
+        "python3-ipython",
+        "python3-matplotlib",
+        "python3-numpy",
+        "python3-pandas",
+    ],
+    copy: ("airlock_interpreter", "/usr/lib/python3/dist-packages"),
+    script: "interpreter.sh",
+};
 
 macro_rules! files {
     ($($path:literal),* $(,)?) => { &[$(($path, include_str!($path))),*] };
@@ -34,7 +42,7 @@ const FILES: &[(&str, &str)] = files![
 
 /// Names what [`build_interpreter`] makes.
 pub fn interpreter_recipe() -> String {
-    format!("interpreter-{}", Digest::of_json(&(BASE_RECIPE, OPTIONS, FILES)).short())
+    format!("interpreter-{}", Digest::of_json(&(BASE_RECIPE, INTERPRETER.packages, FILES)).short())
 }
 
 /// Does what [`build_base`](crate::build_base) does, and adds the code interpreter.
@@ -44,9 +52,15 @@ pub fn build_interpreter(
     scratch: &Path,
     progress: &(dyn Fn(&str) + Sync),
 ) -> Result<(), Error> {
-    let work = base::fetch_kernel(debian, out, scratch, progress)?;
-    let work = work.path();
-    fs::create_dir(work.join("airlock_interpreter")).at(work)?;
-    FILES.iter().try_for_each(|(path, text)| fs::write(work.join(path), text)).at(work)?;
-    base::write_root(debian, &OPTIONS, out, work, progress)
+    DebianBuild::without_vm(debian, progress).interpreter(out, scratch)
+}
+
+impl DebianBuild<'_> {
+    pub fn interpreter(&self, out: &Path, scratch: &Path) -> Result<(), Error> {
+        let work = work_folder(scratch)?;
+        let work = work.path();
+        fs::create_dir(work.join("airlock_interpreter")).at(work)?;
+        FILES.iter().try_for_each(|(path, text)| fs::write(work.join(path), text)).at(work)?;
+        self.write_all(&[BASE, INTERPRETER], out, work)
+    }
 }

@@ -7,18 +7,13 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::debian::{Archive, data_tar};
 use crate::error::At;
-use crate::tools::{self, DPKG_DEB, MMDEBSTRAP};
-use crate::{Debian, Error, KERNEL_FILE, MODULES_FILE, initramfs};
+use crate::{Error, KERNEL_FILE, MODULES_FILE, initramfs};
 
 const MAX_KERNEL_BYTES: u64 = 1 << 30;
-
-/// mmdebstrap installs nothing here. It provides an apt that knows the suite and checks signatures.
-const DOWNLOAD: &str = r#"--extract-hook=set -e
-export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG"
-package=$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/^ *Depends: \(linux-image-\)/\1/p')
-apt-get -o APT::Sandbox::User=root download "$package"
-mv "$package"_*.deb kernel.deb"#;
+/// This package depends on the current kernel's, whose name has its version.
+const METAPACKAGE: &str = "linux-image-cloud-amd64";
 
 /// Writes the boot files of the user's own kernel into `out`. `kernel` is a folder that has them, or else
 /// an ELF file or a bzImage that needs no modules.
@@ -50,15 +45,10 @@ pub(crate) struct Package {
 
 impl Package {
     /// Downloads the package, and unpacks it into the new folder `root`.
-    pub(crate) fn fetch(debian: &Debian, root: &Path) -> Result<Self, Error> {
-        fs::create_dir(root).at(root)?;
-        let options = ["--variant=extract", "--format=null", DOWNLOAD];
-        let mut download = debian.bootstrap(&options, "-", root)?;
-        let mut unpack = DPKG_DEB.command()?;
-        unpack.args(["--extract", "kernel.deb", "."]).current_dir(root);
-        tools::run(MMDEBSTRAP, &mut download)
-            .and_then(|()| tools::run(DPKG_DEB, &mut unpack))
-            .map_err(|error| error.or_disk_full(root))?;
+    pub(crate) fn fetch(archive: &Archive, root: &Path) -> Result<Self, Error> {
+        let is_kernel = |name: &str| name.starts_with("linux-image-") && name != METAPACKAGE;
+        let deb = archive.download_dependency(METAPACKAGE, is_kernel)?;
+        tar::Archive::new(data_tar(&deb)?).unpack(root).at(root)?;
 
         let modules = root.join("usr/lib/modules");
         let folder = fs::read_dir(&modules).and_then(|mut all| all.next().transpose()).at(&modules)?;

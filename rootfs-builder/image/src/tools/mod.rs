@@ -5,5 +5,5 @@ mod programs;
 mod run;
 
 pub use self::programs::missing_tools;
-pub(crate) use self::programs::{DPKG_DEB, MKE2FS, MMDEBSTRAP, UNSHARE, is_root, missing_for_bootstrap};
+pub(crate) use self::programs::{MMDEBSTRAP, UNSHARE, is_root};
 pub(crate) use self::run::{run, stream};

@@ -15,14 +15,12 @@ pub(crate) struct Tool {
     pub package: &'static str,
 }
 
-pub(crate) const DPKG_DEB: Tool = Tool { program: "dpkg-deb", package: "dpkg" };
-pub(crate) const MKE2FS: Tool = Tool { program: "mke2fs", package: "e2fsprogs" };
 pub(crate) const MMDEBSTRAP: Tool = Tool { program: "mmdebstrap", package: "mmdebstrap" };
 pub(crate) const UNSHARE: Tool = Tool { program: "unshare", package: "util-linux" };
 
 const BOOTSTRAP: [Tool; 5] = [
     MMDEBSTRAP,
-    DPKG_DEB,
+    Tool { program: "dpkg-deb", package: "dpkg" },
     UNSHARE,
     Tool { program: "apt-get", package: "apt" },
     Tool { program: "mount", package: "mount" },
@@ -34,15 +32,9 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// These folders are searched after the caller's `PATH`, which often lacks the `sbin` ones.
 const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The host programs that `build_base` and `create_disk` need and that are missing, as
+/// The host programs that `build_base` needs and that are missing, as
 /// (program, Debian package). Debian's keyring counts as a program.
 pub fn missing_tools() -> Vec<(&'static str, &'static str)> {
-    let mut missing = missing_for_bootstrap();
-    missing.extend(MKE2FS.missing());
-    missing
-}
-
-pub(crate) fn missing_for_bootstrap() -> Vec<(&'static str, &'static str)> {
     let mappers = if is_root() { &[][..] } else { &ID_MAPPERS };
     let keyring = (!Path::new(KEYRING).exists()).then_some((KEYRING, "debian-archive-keyring"));
     BOOTSTRAP.iter().chain(mappers).filter_map(|tool| tool.missing()).chain(keyring).collect()

@@ -3,31 +3,48 @@
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
+
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::programs::Tool;
 use crate::error::At;
 use crate::{Error, Progress};
 
 const MAX_TAIL_LINES: usize = 20;
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Runs `command`, and reports a failure as `tool`'s.
 pub(crate) fn run(tool: Tool, command: &mut Command) -> Result<(), Error> {
-    stream(tool, command, &|_| {}, |_| Ok(()))
+    stream(tool, command, &|_| {}, &|| false, |_| Ok(()))
 }
 
-/// Like [`run`], but hands each line of stderr to `on_line`, and stdout to `consume`.
+/// Like [`run`], but hands each line of stderr to `on_line`, and stdout to `consume`. It kills the program once
+/// `stopped` is true.
 pub(crate) fn stream<T>(
     tool: Tool,
     command: &mut Command,
     on_line: Progress,
+    stopped: &(dyn Fn() -> bool + Sync),
     consume: impl FnOnce(&mut dyn Read) -> Result<T, Error>,
 ) -> Result<T, Error> {
     let program = tool.program;
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().at(program)?;
     let stdout = child.stdout.take().expect("stdout is piped");
     let stderr = child.stderr.take().expect("stderr is piped");
-    thread::scope(|scope| {
+    let pidfd =
+        pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).map_err(io::Error::from).at(program)?;
+    let outcome = thread::scope(|scope| {
+        let (_running, ended) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while ended.recv_timeout(STOP_POLL_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                if stopped() {
+                    let _ = pidfd_send_signal(&pidfd, Signal::KILL);
+                }
+            }
+        });
         let tail = scope.spawn(|| last_lines(stderr, on_line));
         let mut stdout = BufReader::with_capacity(1 << 16, stdout);
         let consumed = consume(&mut stdout).and_then(|value| {
@@ -45,7 +62,8 @@ pub(crate) fn stream<T>(
             return consumed;
         }
         Err(Error::Tool { program, status, output: tail.join().unwrap_or_default() })
-    })
+    });
+    if stopped() { Err(Error::Stopped) } else { outcome }
 }
 
 fn last_lines(output: impl Read, on_line: Progress) -> String {
@@ -69,7 +87,7 @@ mod tests {
 
     fn refuse_output_of(script: &str) -> Error {
         let refuse = |_: &mut dyn Read| Err::<(), _>(Error::Archive("refused".into()));
-        stream(SH, SH.command().unwrap().args(["-c", script]), &|_| {}, refuse).unwrap_err()
+        stream(SH, SH.command().unwrap().args(["-c", script]), &|_| {}, &|| false, refuse).unwrap_err()
     }
 
     #[test]

@@ -172,6 +172,22 @@ impl Tree {
         self.charge(0, xattr_bytes(&meta)).map(|()| self.nodes[id.0].meta = meta)
     }
 
+    /// Gives each file that has a name the extent that `moved` returns for its present one.
+    pub(crate) fn move_contents(
+        &mut self,
+        mut moved: impl FnMut(Extent) -> Result<Extent, Error>,
+    ) -> Result<(), Error> {
+        let mut seen = HashSet::new();
+        let named: Vec<NodeId> =
+            self.descendants(Self::ROOT).map(|(_, id)| id).filter(|&id| seen.insert(id)).collect();
+        for id in named {
+            if let Kind::File(extent) = &mut self.nodes[id.0].kind {
+                *extent = moved(*extent)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Gives `id` a name in `dir`. Returns false if that is not a folder.
     pub(crate) fn name(&mut self, dir: NodeId, name: &[u8], id: NodeId) -> Result<bool, Error> {
         let Kind::Dir(children) = &mut self.nodes[dir.0].kind else { return Ok(false) };

@@ -1,0 +1,63 @@
+//! Runs a build from Debian's archive, with the config's mirror and a VM to install in.
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use airlock_common::OPERATOR;
+use airlock_common::config::Config;
+use airlock_common::progress::Progress;
+use airlock_common::units::GIB;
+use airlock_image::{self as builder, DebianBuild, Installer, Run};
+use airlock_vmm::{Backend, Size, Vmm};
+use tokio::runtime::Handle;
+
+use super::build_vm::BuildVms;
+use super::request::BuildRequest;
+use super::step::Step;
+
+/// Its methods block. The caller must hold the lock of builds, so that a shutdown waits for its VM.
+#[derive(Clone)]
+pub struct DebianBuilder {
+    pub vms: BuildVms,
+    pub vmm: Arc<Vmm>,
+    pub config: Config,
+    pub progress: Progress,
+}
+
+impl DebianBuilder {
+    pub fn with_build<T>(&self, work: impl FnOnce(&DebianBuild) -> T) -> T {
+        work(&DebianBuild {
+            mirror: self.config.debian.mirror.as_deref(),
+            keyring: self.config.debian.keyring.as_deref(),
+            installer: Some(self),
+            progress: &|line| self.progress.report(line),
+            stopped: &|| self.progress.is_cancelled(),
+        })
+    }
+}
+
+impl Installer for DebianBuilder {
+    fn is_emulated(&self) -> bool {
+        self.vmm.build.backend == Backend::Qemu
+    }
+
+    fn run(
+        &self,
+        run: &Run,
+        kernel: &Path,
+        root: &Path,
+        layer: &mut dyn Write,
+    ) -> Result<(), builder::Error> {
+        let failure =
+            |error: &dyn std::fmt::Display| builder::Error::Host(format!("installing in a VM: {error}"));
+        airlock_common::files::share_all(kernel).map_err(|error| failure(&error))?;
+        // dpkg uses one CPU. The request allows no network.
+        let size = Size { cpus: 1, memory_bytes: GIB, disk_bytes: 8 * GIB };
+        let request = BuildRequest { size, ..BuildRequest::of_image(OPERATOR, "") };
+        let step = Step { request: &request, run, kernel, root };
+        Handle::current()
+            .block_on(step.run_in_vm(&self.vms, &self.vmm, &self.progress, layer))
+            .map_err(|error| failure(&error))
+    }
+}
