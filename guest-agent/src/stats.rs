@@ -3,6 +3,7 @@
 use std::fs;
 use std::io;
 use std::os::fd::AsFd;
+use std::time::UNIX_EPOCH;
 
 use airlock_protocol::guest::Stats;
 use nix::sys::statvfs::fstatvfs;
@@ -29,5 +30,6 @@ pub fn read(disk: impl AsFd) -> io::Result<Stats> {
         disk_used_bytes: (disk.blocks() - disk.blocks_free()) * disk.fragment_size(),
         disk_total_bytes: disk.blocks() * disk.fragment_size(),
         processes: fs::read_to_string(format!("{WORKLOAD}/pids.current"))?.trim().parse().unwrap_or(0),
+        unix_nanos: UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
     })
 }

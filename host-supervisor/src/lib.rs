@@ -25,6 +25,6 @@ pub use airlock_client::{
 pub mod cli {
     /// The guest agent is handed down from here, so that an edit to it rebuilds no crate in between.
     pub fn main() -> std::process::ExitCode {
-        airlock_cli::main(|home| airlock_daemon::run(home, airlock_rootfs_builder::AGENT))
+        airlock_cli::main(|home, replace| airlock_daemon::run(home, replace, airlock_rootfs_builder::AGENT))
     }
 }

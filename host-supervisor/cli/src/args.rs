@@ -222,6 +222,9 @@ pub enum Action {
     },
     /// Check what this host can do
     Doctor {
+        /// Also time a create, an exec, a checkpoint, a fork and the gateway, for a report that is safe to share
+        #[arg(long)]
+        full: bool,
         #[command(flatten)]
         format: Format,
     },

@@ -1,5 +1,7 @@
 //! Connects the CLI to the supervisor, which it starts from this same binary if none runs.
 
+use std::path::PathBuf;
+
 use airlock_client::internal::Connection;
 use airlock_client::{Client, Sandbox};
 use airlock_common::error::{Context, Result};
@@ -9,9 +11,16 @@ use crate::exit_code::FAILED;
 use crate::print::{self, note};
 
 pub async fn connect() -> Result<Client> {
-    let program = || std::env::current_exe().context("finding the airlock binary");
-    let connection = Connection::open_or_start(&Home::from_env()?, program).await?;
+    connect_to(&Home::from_env()?).await
+}
+
+pub async fn connect_to(home: &Home) -> Result<Client> {
+    let connection = Connection::open_or_start(home, own_binary).await?;
     Ok(Client::new(connection, |line| note(line)))
+}
+
+pub fn own_binary() -> Result<PathBuf> {
+    std::env::current_exe().context("finding the airlock binary")
 }
 
 pub async fn open(sandbox: &str) -> Result<Sandbox> {

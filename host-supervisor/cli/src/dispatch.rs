@@ -2,6 +2,7 @@
 
 use airlock_client::internal::reply_of;
 use airlock_common::error::{Context, Result};
+use airlock_common::home::Home;
 use airlock_protocol::host::{ForkRequest, Restore, ResumeRequest, RollbackRequest};
 use clap::CommandFactory;
 
@@ -57,14 +58,15 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
         Action::Resume { cold, sandboxes } => {
             let how = Some(restore(cold));
             return for_each(sandboxes, async |client, sandbox| {
-                reply_of(client.api().resume(ResumeRequest { sandbox, how: how.clone() }).await)
+                let resumed = client.api().resume(ResumeRequest { sandbox, how: how.clone() }).await;
+                reply_of(resumed).inspect(snapshots::warn_of_fallback)
             })
             .await;
         }
         Action::Checkpoint { format, name, sandbox } => snapshots::checkpoint(sandbox, name, format).await?,
         Action::Rollback { cold, sandbox, checkpoint } => {
             let request = RollbackRequest { sandbox, checkpoint, how: Some(restore(cold)) };
-            reply_of(connect().await?.api().rollback(request).await)?;
+            snapshots::warn_of_fallback(&reply_of(connect().await?.api().rollback(request).await)?);
         }
         Action::Fork { count, cold, no_secrets, source } => {
             let how = Some(restore(cold));
@@ -79,12 +81,12 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
         Action::Key(action) => return serve::manage_keys(action).await,
         Action::Node(action) => nodes::manage(action).await?,
         Action::Gc { format } => snapshots::collect_garbage(format).await?,
-        Action::Doctor { format } => return doctor::doctor(backend, format),
-        Action::Shutdown => supervisor::shutdown().await?,
+        Action::Doctor { format, full } => return doctor::doctor(backend, format, full).await,
+        Action::Shutdown => supervisor::shutdown(&Home::from_env()?).await?,
         Action::Events { format } => supervisor::events(format).await?,
         Action::Metrics => supervisor::metrics().await?,
         Action::Restart => supervisor::restart().await?,
-        Action::Supervisor { replace } => supervisor::run(replace, run_supervisor).await?,
+        Action::Supervisor { replace } => run_supervisor(Home::from_env()?, replace).await?,
         Action::Manual { folder } => {
             clap_mangen::generate_to(Cli::command(), folder).context("writing the manual")?
         }

@@ -47,6 +47,8 @@ pub fn main(run_supervisor: RunSupervisor) -> ExitCode {
             airlock_common::heap::limit_arenas();
             tokio::runtime::Builder::new_multi_thread()
         }
+        // Starting a VM blocks in place.
+        Action::Doctor { .. } => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let outcome = builder.enable_all().build().context("starting").and_then(|runtime| {

@@ -45,6 +45,7 @@ fn to_json(sandbox: &host::Sandbox) -> Value {
         "cause": print::non_empty(&sandbox.cause),
         "template": sandbox.template,
         "backend": sandbox.backend,
+        "nested_virtualization": sandbox.nested_virtualization,
         "cpus": sandbox.cpus,
         "memory_bytes": sandbox.memory_bytes,
         "disk_bytes": sandbox.disk_bytes,

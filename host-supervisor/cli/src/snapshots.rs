@@ -90,8 +90,16 @@ pub async fn checkpoint(sandbox: String, name: Option<String>, format: Format) -
     Ok(())
 }
 
+/// A cold boot chooses its back end anew, and these requests report no progress.
+pub fn warn_of_fallback(sandbox: &host::Sandbox) {
+    if !sandbox.fallback_warning.is_empty() {
+        print::note(&sandbox.fallback_warning);
+    }
+}
+
 pub async fn fork(request: host::ForkRequest) -> Result<()> {
     let children = reply_of(connect().await?.api().fork(request).await)?;
+    children.sandboxes.iter().take(1).for_each(warn_of_fallback);
     children.sandboxes.iter().for_each(|child| print::line(&child.id));
     Ok(())
 }

@@ -5,17 +5,18 @@ use std::pin::Pin;
 use airlock_client::daemon;
 use airlock_client::internal::{Connection, reply_of};
 use airlock_common::error::{ErrorKind, Result, from_status};
-use airlock_common::home::Home;
+use airlock_common::home::{Folder, Home};
 use airlock_protocol::guest::Empty;
 use airlock_protocol::host::Event;
 use serde_json::json;
 
-use crate::client::connect;
+use crate::client::{connect, connect_to};
 use crate::flags::Format;
 use crate::print;
 
-/// The binary passes in the supervisor's entry point, so that this crate needn't depend on it.
-pub type RunSupervisor = fn(Home) -> Pin<Box<dyn Future<Output = Result<()>>>>;
+/// The binary passes in the supervisor's entry point, so that this crate needn't depend on it. Its second
+/// argument says whether to replace a supervisor that runs.
+pub type RunSupervisor = fn(Home, bool) -> Pin<Box<dyn Future<Output = Result<()>>>>;
 
 pub async fn events(format: Format) -> Result<()> {
     let mut events = reply_of(connect().await?.api().events(Empty {}).await)?;
@@ -43,22 +44,20 @@ pub async fn metrics() -> Result<()> {
 }
 
 pub async fn restart() -> Result<()> {
-    daemon::stop(&Home::from_env()?).await?;
+    let home = Home::from_env()?;
+    if !daemon::restart_unit(&home).await? {
+        daemon::stop(&home).await?;
+    }
     connect().await.map(drop)
 }
 
-/// Runs the supervisor in this process.
-pub async fn run(replace: bool, run_supervisor: RunSupervisor) -> Result<()> {
-    let home = Home::from_env()?;
-    if replace {
-        daemon::stop(&home).await?;
-    }
-    run_supervisor(home).await
-}
-
 /// Returns once the supervisor's process has ended.
-pub async fn shutdown() -> Result<()> {
-    let Some(stream) = daemon::connect(&Home::from_env()?).await? else { return Ok(()) };
+pub async fn shutdown(home: &Home) -> Result<()> {
+    // VMs outlive a supervisor, and only another can pause them.
+    if !home.ids(Folder::Vms).is_empty() {
+        connect_to(home).await?;
+    }
+    let Some(stream) = daemon::connect(home).await? else { return Ok(()) };
     let process = daemon::process_of(&stream);
     match reply_of(Connection::over(stream).await?.api().shutdown(Empty {}).await) {
         Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error),

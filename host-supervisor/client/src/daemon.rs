@@ -18,6 +18,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 
+use crate::systemd::Unit;
+
 /// The hidden subcommand that runs the supervisor.
 pub const SUBCOMMAND: &str = "supervisor";
 /// How long a new supervisor waits for one that is on its way out.
@@ -37,6 +39,13 @@ pub async fn connect(home: &Home) -> Result<Option<UnixStream>> {
 
 /// Starts a supervisor, and returns once it, or one that started first, is listening.
 pub(crate) async fn start(program: &Path, home: &Home) -> Result<()> {
+    let unit_home = home.clone();
+    // systemd refuses while the host shuts down, and a supervisor is still needed then to pause the sandboxes.
+    if blocking(move || Ok(Unit::of_home(&unit_home).is_some_and(|unit| unit.run("start").is_ok()))).await?
+        && connect(home).await?.is_some()
+    {
+        return Ok(());
+    }
     let mut command = Command::new(program);
     command.arg(SUBCOMMAND).env("AIRLOCK_HOME", home.path()).current_dir("/");
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
@@ -75,4 +84,15 @@ pub async fn stop(home: &Home) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Has systemd restart the supervisor, if a unit owns it. Says whether one does.
+pub async fn restart_unit(home: &Home) -> Result<bool> {
+    let pid = connect(home).await?.and_then(|stream| stream.peer_cred().ok()?.pid());
+    let home = home.clone();
+    blocking(move || {
+        let unit = pid.and_then(Unit::of_process).or_else(|| Unit::of_home(&home));
+        unit.map_or(Ok(false), |unit| unit.run("restart").map(|()| true))
+    })
+    .await
 }

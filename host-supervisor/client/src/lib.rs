@@ -28,6 +28,7 @@ mod options;
 mod paths;
 mod process;
 mod sandbox;
+mod systemd;
 
 pub use airlock_common::error::{Error, ErrorKind};
 pub use airlock_common::job::Input;

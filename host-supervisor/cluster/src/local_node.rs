@@ -115,6 +115,7 @@ impl LocalNode {
             is_draining: self.draining_marker().exists(),
             is_full: self.supervisor.check_room(&config).is_err(),
             warm: self.supervisor.pooled_templates().into_iter().take(MAX_TEMPLATES_LISTED).collect(),
+            releases: airlock_vmm::kept_releases(self.supervisor.home()),
             cached: self.supervisor.templates().cached().take(MAX_TEMPLATES_LISTED).collect(),
         }
     }

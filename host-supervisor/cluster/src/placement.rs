@@ -22,6 +22,9 @@ pub struct Node {
     pub address: SocketAddr,
     /// What runs its sandboxes. This is set only while it serves.
     pub build: Option<VmmVersion>,
+    /// It has a binary of each of these releases of Firecracker.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub releases: BTreeSet<String>,
     pub cpus: usize,
     pub memory_limit: u64,
     pub is_draining: bool,
@@ -53,7 +56,12 @@ impl Load {
 
 impl Node {
     pub fn fits(&self, load: Load, needs: &Requirements) -> bool {
-        let is_able = self.build.as_ref().is_some_and(|own| needs.vmm.is_none_or(|saved| saved == own));
+        let can_load = |own: &VmmVersion, saved: &VmmVersion| {
+            own.check_machine(saved).is_ok()
+                && (own.reads_format_of(saved) || self.releases.contains(saved.release()))
+        };
+        let is_able =
+            self.build.as_ref().is_some_and(|own| needs.vmm.is_none_or(|saved| can_load(own, saved)));
         is_able
             && !self.is_draining
             && !self.is_full
@@ -105,6 +113,7 @@ fn warmth_draws_sandboxes_until_load_outweighs_it() {
         identity: String::new(),
         address: ([127, 0, 0, 1], 1).into(),
         build: Some(build("x")),
+        releases: BTreeSet::new(),
         cpus: 2,
         memory_limit: 64 * GIB,
         is_draining: false,

@@ -2,7 +2,7 @@
 
 use tonic::{Request, Status};
 
-/// This is raised whenever a request gains a field or the service a method.
+/// This is raised whenever a request gains a field. A method that an older supervisor lacks fails by itself.
 const LEVEL: u32 = 1;
 const HEADER: &str = "airlock-api-level";
 

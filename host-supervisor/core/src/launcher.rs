@@ -78,6 +78,10 @@ impl Launcher {
         self.is_shutting_down.store(is_shutting_down, SeqCst);
     }
 
+    pub fn backends(&self) -> &Backends {
+        &self.backends
+    }
+
     pub async fn backend(&self, choice: BackendChoice, progress: &Progress) -> Result<Backend> {
         self.backends.choose(choice, progress).await
     }
@@ -91,7 +95,11 @@ impl Launcher {
     ) -> BoxFuture<'a, Result<Arc<Vmm>>> {
         Box::pin(async move {
             let backend = self.backend(choice.unwrap_or(config.backend), progress).await?;
-            self.backends.get(backend, &self.home, config, progress).await
+            let vmm = self.backends.get(backend, &self.home, config, progress).await?;
+            if let Some(warning) = vmm.cgroup_warning() {
+                progress.report(warning);
+            }
+            Ok(vmm)
         })
     }
 

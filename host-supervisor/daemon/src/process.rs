@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use airlock_client::daemon::{HANDOVER_DEADLINE, connect};
+use airlock_client::daemon::{HANDOVER_DEADLINE, connect, stop};
 use airlock_cluster::{Connection, LocalNode};
 use airlock_common::config::Config;
 use airlock_common::error::{Context, Result, error};
@@ -25,19 +25,19 @@ use tonic::service::Routes;
 use crate::grpc::{Api, advice};
 use crate::{log, monitor_http};
 
-/// Becomes the home's supervisor, unless it has one. `agent` is the guest agent's binary.
-pub fn run(home: Home, agent: &'static [u8]) -> Pin<Box<dyn Future<Output = Result<()>>>> {
+/// Becomes the home's supervisor, unless it has one and `replace` is false. `agent` is the guest agent's binary.
+pub fn run(home: Home, replace: bool, agent: &'static [u8]) -> Pin<Box<dyn Future<Output = Result<()>>>> {
     // An `async fn` is compiled in the crate that polls it, and the caller's is not optimised.
-    Box::pin(supervise(home, agent))
+    Box::pin(supervise(home, replace, agent))
 }
 
-async fn supervise(home: Home, agent: &'static [u8]) -> Result<()> {
+async fn supervise(home: Home, replace: bool, agent: &'static [u8]) -> Result<()> {
     rustix::process::umask(0o077.into());
     // Each VM takes a handful of descriptors.
     let max = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: max, maximum: max });
     let lock = home.prepare()?;
-    if !lock_home(&home, &lock).await? {
+    if !lock_home(&home, &lock, replace).await? {
         return Ok(());
     }
     let log = log::start(&home).context("opening the supervisor's log")?;
@@ -54,6 +54,8 @@ async fn supervise(home: Home, agent: &'static [u8]) -> Result<()> {
     let listener = listen(&home).context(format_args!("listening on {}", home.socket().display()))?;
     rustix::stdio::dup2_stderr(&log).context("leaving the terminal")?;
     tracing::info!(pid = std::process::id(), "supervisor {} is ready", env!("CARGO_PKG_VERSION"));
+    // This does nothing outside a systemd unit.
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     tokio::spawn(heap::trim_periodically());
     let served = serve(supervisor.clone(), node, listener).await;
     let _ = fs::remove_file(home.socket());
@@ -64,13 +66,20 @@ async fn supervise(home: Home, agent: &'static [u8]) -> Result<()> {
 }
 
 /// Takes the home's lock. Returns false if another supervisor has it and is serving.
-async fn lock_home(home: &Home, lock: &File) -> Result<bool> {
-    let start = Instant::now();
+async fn lock_home(home: &Home, lock: &File, replace: bool) -> Result<bool> {
+    let mut start = Instant::now();
     while start.elapsed() < HANDOVER_DEADLINE {
         match lock.try_lock() {
             Ok(()) => return Ok(true),
             Err(TryLockError::Error(cause)) => return Err(cause).context("locking AIRLOCK_HOME"),
-            Err(TryLockError::WouldBlock) if connect(home).await?.is_some() => return Ok(false),
+            Err(TryLockError::WouldBlock) if connect(home).await?.is_some() => {
+                if !replace {
+                    return Ok(false);
+                }
+                // A client may start yet another before this one has the lock.
+                stop(home).await?;
+                start = Instant::now();
+            }
             Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(5)).await,
         }
     }

@@ -68,7 +68,8 @@ impl Listener {
         let choice = options.backend.unwrap_or(Config::load(supervisor.home())?.backend);
         let backend = match supervisor.launcher().backend(choice, progress).await? {
             Backend::Firecracker => BackendChoice::Firecracker,
-            Backend::Qemu if is_on_loopback || options.allow_emulation => BackendChoice::Qemu,
+            // `auto` stays, so that creates go back to Firecracker when KVM works again.
+            Backend::Qemu if is_on_loopback || options.allow_emulation => choice,
             Backend::Qemu => {
                 return Err(error!(
                     Refused,

@@ -1,6 +1,7 @@
 //! A cgroup for each VM, which bounds its VMM's CPU, memory and threads. Both versions of cgroups work.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io};
 
 use airlock_common::config::Limits;
@@ -17,6 +18,8 @@ const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 const PERIOD_MICROS: u64 = 100_000;
 /// QEMU does a drive's I/O on up to 64 threads.
 const MAX_THREADS: u32 = 192;
+/// A VM's timer thread is looked for among this many of the kernel's newest threads.
+const MAX_KERNEL_THREADS_SEARCHED: usize = 256;
 
 /// A folder, and the controllers that work in it. Version 2 has one folder for all.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,19 +50,50 @@ impl Folder {
         let _ = fs::write(self.path.with_file_name("cgroup.subtree_control"), &wanted);
         fs::write(self.path.join("cgroup.subtree_control"), wanted)
     }
+
+    /// Prepares the folder, and fails with the reason if this process could not move a VMM into it.
+    fn check_as_parent(&self) -> Result<(), String> {
+        let is_writable = |path: &Path| access(path, Access::WRITE_OK).map_err(io::Error::from);
+        self.prepare_as_parent().and_then(|()| is_writable(&self.path)).map_err(|error| {
+            format!("it must be this user's and hold no process of its own, and preparing it failed: {error}")
+        })?;
+        // Version 2 lets a user move a process only within a subtree that is that user's.
+        let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let own =
+            own.lines().find_map(|line| line.strip_prefix("0::/")).map(|own| Path::new(MOUNT).join(own));
+        let shared = own.iter().flat_map(|own| own.ancestors()).find(|folder| self.path.starts_with(folder));
+        match shared.map(|folder| is_writable(&folder.join("cgroup.procs"))) {
+            Some(Err(error)) if self.is_v2 && error.kind() == io::ErrorKind::PermissionDenied => Err(
+                "the supervisor runs outside it; start it inside, as with `systemd-run --user --scope airlock restart`"
+                    .into(),
+            ),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// VMs' cgroups are created in these folders. A host may offer none.
 #[derive(Clone, Debug, Default)]
-pub struct Parents(Vec<Folder>);
+pub struct Parents {
+    folders: Vec<Folder>,
+    warning: Option<String>,
+}
 
 impl Parents {
     pub fn find(limits: &Limits) -> Self {
-        let mut parents = Self::candidates(limits);
-        parents.retain(|parent| {
-            parent.prepare_as_parent().is_ok() && access(&parent.path, Access::WRITE_OK).is_ok()
+        let mut folders = Self::candidates(limits);
+        let mut problem =
+            (!folders.iter().any(|folder| folder.is_v2)).then(|| "it is no cgroup v2".to_owned());
+        folders.retain(|folder| folder.check_as_parent().map_err(|why| problem = Some(why)).is_ok());
+        let warning = limits.cgroup.as_ref().zip(problem).map(|(named, why)| {
+            format!("the cgroup {} under [limits] is not used, since {why}", named.display())
         });
-        Self(parents)
+        Self { folders, warning }
+    }
+
+    /// Says why the cgroup that the config names is not among these.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
     }
 
     /// In version 2 a cgroup with processes can have no children, so ours is beside the supervisor's. That
@@ -89,13 +123,18 @@ impl Parents {
     /// Returns the controllers that work, and those that don't.
     pub fn controllers(&self) -> (Vec<&str>, Vec<&str>) {
         CONTROLLERS.iter().partition(|name| {
-            self.0.iter().flat_map(|parent| &parent.controllers).any(|enabled| enabled == *name)
+            self.folders.iter().flat_map(|parent| &parent.controllers).any(|enabled| enabled == *name)
         })
     }
 
     /// Names a VM's cgroup without creating it, so that it can be recorded first.
     pub fn child(&self, vm: &str) -> Cgroup {
-        Cgroup(self.0.iter().map(|parent| Folder { path: parent.path.join(vm), ..parent.clone() }).collect())
+        Cgroup(
+            self.folders
+                .iter()
+                .map(|parent| Folder { path: parent.path.join(vm), ..parent.clone() })
+                .collect(),
+        )
     }
 }
 
@@ -124,12 +163,33 @@ impl Cgroup {
                 [("cfs_quota_us", quota.to_string()), ("max", format!("{quota} {PERIOD_MICROS}"))],
             )?;
             folder.set("memory", [("limit_in_bytes", memory.clone()), ("max", memory.clone())])?;
+            // Swap would leave a guest's memory on the host's disk. A kernel without swap lacks the file.
+            let _ = folder.set("memory", [("swappiness", "0".into()), ("swap.max", "0".into())]);
             folder.set("pids", [("max", threads.clone()), ("max", threads.clone())])?;
         }
         if is_background {
             self.set_cpu_weight(["2", "1"])?;
         }
-        self.0.iter().try_for_each(|folder| fs::write(folder.path.join("cgroup.procs"), pid.to_string()))
+        self.add(&pid.to_string())
+    }
+
+    fn add(&self, pid: &str) -> io::Result<()> {
+        self.0.iter().try_for_each(|folder| fs::write(folder.path.join("cgroup.procs"), pid))
+    }
+
+    /// Moves in the kernel thread that KVM runs the VM's PIT on, since a guest can keep it busy. That needs root,
+    /// outside any PID namespace.
+    pub fn add_timer_thread(&self, vmm_pid: u32) {
+        let name = format!("kvm-pit/{vmm_pid}\n");
+        let is_timer =
+            |pid: &&str| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|own| own == name);
+        // Every kernel thread is a child of process 2.
+        let threads = fs::read_to_string("/proc/2/task/2/children").unwrap_or_default();
+        if let Some(thread) =
+            threads.split_whitespace().rev().take(MAX_KERNEL_THREADS_SEARCHED).find(is_timer)
+        {
+            let _ = self.add(thread);
+        }
     }
 
     /// Gives a background VM the same CPU weight as any other.
@@ -159,6 +219,16 @@ impl Cgroup {
     }
 
     pub fn remove(&self) {
-        self.0.iter().for_each(|folder| drop(fs::remove_dir(&folder.path)));
+        for folder in &self.0 {
+            // The timer thread leaves a moment after the VMM.
+            for _ in 0..50 {
+                if !fs::remove_dir(&folder.path)
+                    .is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+                {
+                    break;
+                }
+                std::thread::sleep(Duration::from_millis(2));
+            }
+        }
     }
 }

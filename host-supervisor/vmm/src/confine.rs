@@ -1,6 +1,6 @@
-//! Isolates a VMM from the host with a uid of its own, and Landlock where it isn't jailed.
+//! Isolates a VMM from the host with a uid of its own, and with Landlock and seccomp where it isn't jailed.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
@@ -10,6 +10,10 @@ use airlock_common::error::{Context, Result, error};
 use airlock_common::locks::lock;
 use landlock::{
     ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope, path_beneath_rules,
+};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    TargetArch,
 };
 
 /// A dynamically linked program needs these to start.
@@ -84,4 +88,36 @@ pub fn landlock(read: &[&Path], write: &[&Path]) -> Result<Option<OwnedFd>> {
             .add_rules(path_beneath_rules(write, AccessFs::from_all(abi)))
     };
     build().map(Into::into).context("making Landlock rules")
+}
+
+/// Builds a filter that leaves a VMM only Unix stream sockets to listen on. Landlock doesn't cover connecting to
+/// a socket by its path, and the supervisor's socket would give a VMM all that its user has.
+pub fn no_connections() -> Result<BpfProgram> {
+    const SOCKET_TYPE_MASK: u64 = 0xf;
+    let rule = |argument: u8, test: SeccompCmpOp, value: i32| {
+        SeccompRule::new(vec![SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value as u64)?])
+    };
+    let build = || {
+        // A datagram socket can send to an address with no `connect`. Unix sockets treat raw as datagram.
+        let is_type = |kind: i32| rule(1, SeccompCmpOp::MaskedEq(SOCKET_TYPE_MASK), kind);
+        let refused = vec![
+            rule(0, SeccompCmpOp::Ne, libc::AF_UNIX)?,
+            is_type(libc::SOCK_DGRAM)?,
+            is_type(libc::SOCK_RAW)?,
+        ];
+        let calls = [
+            (libc::SYS_connect, Vec::new()),
+            // A ring could connect without a system call of its own.
+            (libc::SYS_io_uring_setup, Vec::new()),
+            (libc::SYS_socket, refused.clone()),
+            (libc::SYS_socketpair, refused),
+        ];
+        // The x32 ABI has the same calls under other numbers.
+        const X32: i64 = 1 << 30;
+        let x32 = calls.each_ref().map(|(number, _)| (number | X32, Vec::new()));
+        let rules: BTreeMap<_, _> = calls.into_iter().chain(x32).collect();
+        let denied = SeccompAction::Errno(libc::EPERM as u32);
+        BpfProgram::try_from(SeccompFilter::new(rules, SeccompAction::Allow, denied, TargetArch::x86_64)?)
+    };
+    build().context("making the VMM's seccomp filter")
 }

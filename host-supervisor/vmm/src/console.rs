@@ -75,8 +75,12 @@ impl Console {
             ("] reboot: System halted", "the guest powered off"),
             ("] reboot: Restarting system", "the guest asked for a reboot"),
         ];
-        let tail = String::from_utf8_lossy(self.shared.drain().make_contiguous()).into_owned();
+        let tail = self.tail();
         MARKERS.into_iter().find(|(marker, _)| tail.contains(marker)).map(|(_, cause)| cause)
+    }
+
+    pub fn tail(&self) -> String {
+        String::from_utf8_lossy(self.shared.drain().make_contiguous()).into_owned()
     }
 
     /// Formats the last lines so that they can be appended to an error message.

@@ -23,4 +23,9 @@ impl Vmm {
         let cgroups = cgroup::Parents::find(&config.limits);
         Self { build, binary, jailer, uids: config.vm_uids, limits: config.limits.clone(), cgroups }
     }
+
+    /// Says why the cgroup that the config names is not used.
+    pub fn cgroup_warning(&self) -> Option<&str> {
+        self.cgroups.warning()
+    }
 }

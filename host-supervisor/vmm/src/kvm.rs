@@ -1,25 +1,34 @@
-//! Describes this host's CPU, and tests whether KVM can really run a guest on it.
+//! Tests whether KVM can really run a guest, and measures the TSC that an emulated guest gets.
 
 #![allow(unsafe_code)]
 
-use std::sync::{LazyLock, mpsc};
+use std::fmt;
+use std::sync::{Mutex, mpsc};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use airlock_common::locks::lock;
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VcpuExit};
-use sha2::{Digest, Sha256};
+
+use crate::cpu;
 
 const PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
 
-fn cpu_field(name: &str) -> &'static str {
-    static INFO: LazyLock<String> =
-        LazyLock::new(|| std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
-    let mut fields = INFO.lines().filter_map(|line| line.split_once(':'));
-    fields.find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim())
+#[derive(Clone, Debug, PartialEq)]
+pub enum Unusable {
+    Missing(&'static str),
+    /// The host has KVM, but it was denied, slow or wrong.
+    Failing(String),
 }
 
-pub fn cpu() -> String {
-    format!("{} ({})", cpu_field("model name"), hex::encode(&Sha256::digest(cpu_field("flags"))[..4]))
+impl fmt::Display for Unusable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Missing(why) => why,
+            Self::Failing(why) => why,
+        })
+    }
 }
 
 /// Under emulation the guest's TSC is the host's, and the guest's own calibration can hang.
@@ -38,24 +47,43 @@ pub fn tsc_khz() -> u64 {
 }
 
 /// Fails with the reason if KVM can't run a guest.
-pub fn probe() -> Result<(), String> {
-    let kvm = Kvm::new().map_err(|error| match error.errno() {
-        libc::ENOENT => "there is no /dev/kvm".to_string(),
-        libc::EACCES => "this user may not open /dev/kvm (join the kvm group)".to_string(),
-        _ => format!("/dev/kvm does not open: {error}"),
-    })?;
+pub fn probe() -> Result<(), Unusable> {
     // A software KVM such as PVM opens and may pass the test below, but can't run a stock kernel.
-    if !cpu_field("flags").split(' ').any(|flag| flag == "vmx" || flag == "svm") {
-        return Err("/dev/kvm opens, but the CPU has no hardware virtualisation (vmx or svm)".into());
+    if !cpu::has_virtualization() {
+        return Err(Unusable::Missing("the CPU has no hardware virtualisation (vmx or svm)"));
+    }
+    let kvm = Kvm::new().map_err(|error| match error.errno() {
+        libc::ENOENT => Unusable::Missing("there is no /dev/kvm"),
+        // A process keeps the groups that it started with.
+        libc::EACCES => Unusable::Failing(
+            "this user may not open /dev/kvm (join the kvm group, log in again, and run `airlock restart`)"
+                .into(),
+        ),
+        _ => Unusable::Failing(format!("/dev/kvm does not open: {error}")),
+    })?;
+    static OVERDUE: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
+    match within(PROBE_TIMEOUT, &mut lock(&OVERDUE), move || run_tiny_guest(&kvm)) {
+        Some(Ok(true)) => Ok(()),
+        Some(Ok(false)) => Err(Unusable::Failing("KVM ran a test guest wrongly".into())),
+        Some(Err(error)) => Err(Unusable::Failing(format!("KVM could not run a test guest: {error}"))),
+        None => Err(Unusable::Failing("a test guest hung under KVM".into())),
+    }
+}
+
+/// Runs `work` in a thread. One that is late is kept in `overdue`, and none starts until it has ended.
+fn within<T: Send + 'static>(
+    limit: Duration,
+    overdue: &mut Option<JoinHandle<()>>,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    if overdue.as_ref().is_some_and(|thread| !thread.is_finished()) {
+        return None;
     }
     let (sender, outcome) = mpsc::channel();
-    std::thread::spawn(move || sender.send(run_tiny_guest(&kvm)));
-    match outcome.recv_timeout(PROBE_TIMEOUT) {
-        Ok(Ok(true)) => Ok(()),
-        Ok(Ok(false)) => Err("KVM ran a test guest wrongly".into()),
-        Ok(Err(error)) => Err(format!("KVM could not run a test guest: {error}")),
-        Err(_) => Err("a test guest hung under KVM".into()),
-    }
+    let thread = std::thread::spawn(move || drop(sender.send(work())));
+    let outcome = outcome.recv_timeout(limit).ok();
+    *overdue = outcome.is_none().then_some(thread);
+    outcome
 }
 
 fn run_tiny_guest(kvm: &Kvm) -> Result<bool, kvm_ioctls::Error> {
@@ -77,4 +105,17 @@ fn run_tiny_guest(kvm: &Kvm) -> Result<bool, kvm_ioctls::Error> {
     vcpu.set_sregs(&segments)?;
     vcpu.set_regs(&kvm_bindings::kvm_regs { rflags: 2, ..Default::default() })?;
     Ok(matches!(vcpu.run()?, VcpuExit::IoOut(0x10, [42])))
+}
+
+#[test]
+fn a_hung_probe_blocks_others_only_while_it_hangs() {
+    let (release, released) = mpsc::channel::<()>();
+    let mut overdue = None;
+    assert_eq!(within(Duration::from_millis(1), &mut overdue, move || released.recv().is_ok()), None);
+    assert_eq!(within(Duration::from_secs(60), &mut overdue, || true), None);
+    drop(release);
+    while !overdue.as_ref().unwrap().is_finished() {
+        std::thread::yield_now();
+    }
+    assert_eq!(within(Duration::from_secs(60), &mut overdue, || true), Some(true));
 }

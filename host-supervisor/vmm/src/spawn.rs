@@ -20,7 +20,7 @@ pub struct Preparation {
     /// This lets a later supervisor, which is not the VMM's parent, read its memory.
     pub readable_memory: bool,
     pub landlock: Option<OwnedFd>,
-    pub seccomp: Option<seccompiler::BpfProgram>,
+    pub seccomp: Vec<seccompiler::BpfProgram>,
 }
 
 /// Puts the command in a session of its own, with none of our descriptors, and applies `preparation`.
@@ -51,7 +51,7 @@ fn prepare(preparation: &Preparation) -> io::Result<()> {
             return Err(io::Error::last_os_error());
         }
     }
-    if let Some(filter) = &preparation.seccomp {
+    for filter in &preparation.seccomp {
         seccompiler::apply_filter(filter).map_err(|_| io::Error::last_os_error())?;
     }
     Ok(())

@@ -1,8 +1,8 @@
 //! One running VM, on either back end.
 
-use std::fs;
 use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use airlock_common::error::{Context, Result, error};
 use airlock_common::home::{Folder, Home};
@@ -36,14 +36,14 @@ pub struct Vm {
     _uid: Option<Uid>,
     /// This task moves the VMM into its cgroup while it loads. The process is not reaped before the task
     /// ends, so its pid can't be reused meanwhile.
-    cgroup_move: Option<JoinHandle<()>>,
+    cgroup_move: Option<JoinHandle<io::Result<()>>>,
 }
 
 impl Vm {
     pub async fn start(home: &Home, vmm: &Vmm, launch: &Launch) -> Result<Self> {
         let id = ids::new();
         let folder = home.entry(Folder::Vms, &id);
-        let vm = tokio::task::block_in_place(|| Self::spawn(id, &folder, vmm, launch))
+        let mut vm = tokio::task::block_in_place(|| Self::spawn(id, &folder, vmm, launch))
             .inspect_err(|_| files::discard(&folder))?;
         let started = match vmm.build.backend {
             Backend::Firecracker => vm.while_alive(firecracker::start(vmm, &vm.metadata, launch)).await,
@@ -56,7 +56,21 @@ impl Vm {
             vm.destroy().await;
             return Err(error);
         }
+        if vmm.jailer.is_some() {
+            vm.confine_timer_thread();
+        }
         Ok(vm)
+    }
+
+    /// KVM makes that thread when the VM starts, so this follows the VMM's own move.
+    fn confine_timer_thread(&mut self) {
+        let Some(cgroup_move) = self.cgroup_move.take() else { return };
+        let cgroup = self.metadata.cgroup.clone();
+        let pid = self.pid();
+        self.cgroup_move = Some(tokio::spawn(async move {
+            cgroup_move.await??;
+            Ok(tokio::task::spawn_blocking(move || cgroup.add_timer_thread(pid)).await?)
+        }));
     }
 
     fn spawn(id: String, folder: &Path, vmm: &Vmm, launch: &Launch) -> Result<Self> {
@@ -106,12 +120,11 @@ impl Vm {
         let cgroup_move = tokio::task::spawn_blocking(move || {
             // If the host runs out of memory, the kernel kills a VM before the supervisor.
             let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), "500");
-            match vm.cgroup.confine(pid, vm.build.backend, vm.machine, is_background) {
-                Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
-                    tracing::warn!(vm = vm.id, "it runs without its cgroup's limits: {error}")
+            vm.cgroup.confine(pid, vm.build.backend, vm.machine, is_background).inspect_err(|error| {
+                if error.raw_os_error() != Some(libc::ESRCH) {
+                    tracing::warn!(vm = vm.id, "it runs without its cgroup's limits: {error}");
                 }
-                _ => {}
-            }
+            })
         });
         Ok(Self { metadata, process, console, _uid: uid, cgroup_move: Some(cgroup_move) })
     }
@@ -133,6 +146,9 @@ impl Vm {
         };
         // The last supervisor may have died before it moved the VMM into its cgroup.
         let _ = metadata.cgroup.confine(process.pid, metadata.build.backend, metadata.machine, false);
+        if metadata.build.backend == Backend::Firecracker {
+            metadata.cgroup.add_timer_thread(process.pid);
+        }
         let _uid = metadata.uid.map(Uid::adopt);
         Some(Self { metadata: VmMetadata { folder, ..metadata }, process, console, _uid, cgroup_move: None })
     }
@@ -142,14 +158,17 @@ impl Vm {
     }
 
     pub async fn raise_priority(&mut self) {
-        self.wait_for_cgroup_move().await;
+        let _ = self.wait_for_cgroup_move().await;
         let _ = self.metadata.cgroup.raise_priority();
     }
 
-    async fn wait_for_cgroup_move(&mut self) {
-        if let Some(cgroup_move) = self.cgroup_move.take() {
-            let _ = cgroup_move.await;
-        }
+    pub(crate) async fn wait_for_cgroup_move(&mut self) -> io::Result<()> {
+        let Some(cgroup_move) = self.cgroup_move.take() else { return Ok(()) };
+        cgroup_move.await?
+    }
+
+    pub(crate) fn console_has(&self, text: &str) -> bool {
+        self.console.tail().contains(text)
     }
 
     pub fn pid(&self) -> u32 {
@@ -235,7 +254,7 @@ impl Vm {
 
     pub async fn destroy(mut self) {
         self.kill_switch().trigger();
-        self.wait_for_cgroup_move().await;
+        let _ = self.wait_for_cgroup_move().await;
         self.process.kill().await;
         let VmMetadata { folder, cgroup, .. } = self.metadata.clone();
         let _ = blocking(move || {

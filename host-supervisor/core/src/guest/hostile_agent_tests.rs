@@ -98,7 +98,8 @@ async fn a_job_that_lies_fails_with_the_reason() {
 async fn missing_and_oversized_replies_end_at_the_deadline() {
     let (guest, _folder) = guest_that_sends(|| unreachable!());
     let deadline = Duration::from_secs(1);
-    for outcome in [guest.wake(WakeRequest::default(), deadline).await, guest.ping(deadline).await] {
+    for outcome in [guest.wake(WakeRequest::default(), deadline).await, guest.ping(deadline).await.map(drop)]
+    {
         assert_eq!(outcome.unwrap_err().kind(), airlock_common::error::ErrorKind::Unavailable);
     }
     let shown = guest.quiesce(QuiesceRequest::default(), RETRY_DEADLINE).await.unwrap_err().to_string();

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use airlock_common::error::{Error, Result, error, from_failure};
 use airlock_common::link::{Dialer, Io};
+use airlock_common::locks::lock;
 use airlock_common::{ids, text, units};
 use airlock_protocol::CHUNK;
 use airlock_protocol::channel::Channel;
@@ -13,6 +14,8 @@ use airlock_protocol::guest::{Empty, Identity, QuiesceRequest, Reply, Request, W
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout};
 use tonic::{Response, Status};
+
+use super::clock::ClockSetting;
 
 /// How long the host goes on trying to reach an agent that does not answer.
 pub(super) const RETRY_DEADLINE: Duration = Duration::from_secs(60);
@@ -30,6 +33,7 @@ pub struct Guest {
     dialing: Mutex<()>,
     link: watch::Sender<Option<Link>>,
     gate: watch::Sender<Gate>,
+    clock: std::sync::Mutex<ClockSetting>,
 }
 
 struct Link {
@@ -95,6 +99,7 @@ impl Guest {
             dialing: Mutex::new(()),
             link: watch::Sender::new(None),
             gate: watch::Sender::new(Gate::Open),
+            clock: ClockSetting::now().into(),
         }
     }
 
@@ -198,15 +203,22 @@ impl Guest {
                 WakeRequest { unix_nanos: units::since_epoch().as_nanos() as u64, ..request.clone() };
             async move { client.wake(request).await }
         });
-        succeeded(within(deadline, woken).await?)
+        succeeded(within(deadline, woken).await?)?;
+        *lock(&self.clock) = ClockSetting::now();
+        Ok(())
     }
 
-    /// Succeeds if the agent answers at all.
-    pub async fn ping(&self, deadline: Duration) -> Result<()> {
+    /// Succeeds if the agent answers at all, and says whether its clock needs setting.
+    pub async fn ping(&self, deadline: Duration) -> Result<bool> {
+        let asked = units::since_epoch();
         let answered = self.call_with_retries(Caller::Supervisor, deadline, |mut client| async move {
             client.call(Request { id: String::new(), kind: Some(request::Kind::Stats(Empty {})) }).await
         });
-        within(deadline, answered).await.map(drop)
+        let reported = match within(deadline, answered).await?.kind {
+            Some(reply::Kind::Stats(stats)) => stats.unix_nanos,
+            _ => 0,
+        };
+        Ok(lock(&self.clock).is_stale(reported, asked..=units::since_epoch()))
     }
 
     pub async fn quiesce(&self, request: QuiesceRequest, deadline: Duration) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The host's side of the control link. The link may break at any time, and the guest may lie.
 
+mod clock;
 #[cfg(test)]
 mod hostile_agent_tests;
 mod link;

@@ -96,7 +96,7 @@ impl Spare {
     async fn warm_up(&mut self, gateway: &Arc<Gateway>, spec: &SpareSpec) -> Result<()> {
         let guest = self.live.guest.clone();
         if spec.is_frozen {
-            return self.live.vm.while_alive(guest.ping(BOOT_DEADLINE)).await;
+            return self.live.vm.while_alive(guest.ping(BOOT_DEADLINE)).await.map(drop);
         }
         let no_egress = Egress::new(gateway, OPERATOR, Rules::default(), self.folder.clone());
         no_egress.audit.close();

@@ -7,7 +7,7 @@
 //! 1. The VMM exits.
 //! 2. The sandbox's time is up, which becomes a `Remove` or a `Suspend`.
 //! 3. A [`Request`] comes from a handle.
-//! 4. The agent stops answering pings, or begins again.
+//! 4. The agent stops answering pings, begins again, or reports a wrong time.
 //! 5. Nobody has used the guest for the idle time, which becomes a `Pause` that wakes.
 //!
 //! Every request, the task's own included, first passes the pure [`decide`].
@@ -52,11 +52,11 @@ use airlock_common::{crash, files, units};
 use airlock_egress::{Egress, Rules};
 use tokio::sync::{mpsc, watch};
 use tokio::task::block_in_place;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{Instrument, Span};
 
 use super::decision::{Reason, Status, Verdict, decide};
-use super::health::{self, Health};
+use super::health::{self, Health, PING_INTERVAL};
 use super::request::{Envelope, Reply, Request};
 use super::view::{GuestAccess, View, not_running, removed};
 use crate::admission::{Allocation, Usage};
@@ -124,6 +124,7 @@ impl SandboxTask {
         }
         let mut backoff = Duration::ZERO;
         let mut backoff_ends_ms = 0;
+        let mut next_ping = Instant::now() + PING_INTERVAL;
         loop {
             let idle_ms = self.record.setup.idle_pause_ms.filter(|_| self.live.is_some());
             let idle_time = idle_ms.map(|ms| Duration::from_millis(ms).max(backoff));
@@ -141,9 +142,9 @@ impl SandboxTask {
                     Some(Envelope { request, reply, span }) => (request, Some(reply), span),
                     None => return,
                 },
-                health = health::next_change(&self.deps.home, self.live.as_ref()) => {
+                health = health::next_change(&self.deps.home, self.live.as_ref(), &mut next_ping) => {
                     let span = self.span(&own_span);
-                    self.handle_health(health).instrument(span).await;
+                    Box::pin(self.handle_health(health)).instrument(span).await;
                     continue;
                 }
                 () = hide_guest_when_idle(&self.access, idle_time) => {
@@ -241,6 +242,11 @@ impl SandboxTask {
             Health::Answering => {
                 guest.release();
                 self.emit_event("answering", "");
+            }
+            Health::WrongClock => {
+                // A wake also thaws, so only this task may send one. The next ping shows whether it worked.
+                let _ = guest.wake(Default::default(), PING_INTERVAL).await;
+                return;
             }
             Health::Hung => {
                 guest.mark_hung(Refusal::Hung { id: self.record.id.clone() }.into_error());

@@ -29,6 +29,15 @@ impl View {
         }
     }
 
+    /// Says whether the guest, running or saved with its memory, was offered VMX or SVM.
+    pub fn has_nested_virtualization(&self) -> bool {
+        let build = match &self.record.state {
+            State::Paused { folder: Some(_), saved, .. } => Some(&saved.build),
+            _ => self.vmm.as_ref().map(|(_, build)| build),
+        };
+        build.is_some_and(|build| !build.hides_virtualization)
+    }
+
     /// Returns the state's name, and its cause if that is a fault.
     pub fn state(&self) -> (&'static str, &str) {
         match &self.record.state {

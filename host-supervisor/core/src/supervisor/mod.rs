@@ -2,6 +2,7 @@
 
 mod create;
 mod dependents;
+mod examine;
 mod fork;
 mod gc;
 mod launch;

@@ -7,15 +7,14 @@ use std::path::{Path, PathBuf};
 use airlock_common::OPERATOR;
 use airlock_common::config::BackendChoice;
 use airlock_common::error::{Result, error};
-use airlock_common::home::Home;
 use airlock_core::launcher::RestoreOptions;
 use airlock_core::layout::disk_path;
 use airlock_core::sandbox::Sandbox;
 use airlock_core::snapshot::Snapshot;
-use airlock_core::supervisor::CreateRequest;
+use airlock_core::supervisor::{CreateRequest, Supervisor};
 use airlock_core::template::BASE;
 use airlock_protocol::host;
-use airlock_vmm::Size;
+use airlock_vmm::{Backend, Size};
 use clap::ValueEnum;
 
 /// An empty path means none.
@@ -59,11 +58,13 @@ pub fn create(request: host::CreateRequest) -> Result<CreateRequest> {
     })
 }
 
-pub fn sandbox(home: &Home, sandbox: &Sandbox) -> host::Sandbox {
+pub fn sandbox(supervisor: &Supervisor, sandbox: &Sandbox) -> host::Sandbox {
     let view = sandbox.view();
     let record = &view.record;
     let setup = &view.record.setup;
     let (state, cause) = view.state();
+    let fallback =
+        supervisor.launcher().backends().fallback_warning().filter(|_| setup.backend == Backend::Qemu);
     host::Sandbox {
         id: record.id.clone(),
         name: record.name.clone(),
@@ -80,13 +81,15 @@ pub fn sandbox(home: &Home, sandbox: &Sandbox) -> host::Sandbox {
         vmm_pid: view.vmm.as_ref().map_or(0, |(pid, _)| *pid),
         idle_pause_ms: setup.idle_pause_ms,
         parent: record.parent.clone().unwrap_or_default(),
-        disk_path: disk_path(home, record).to_string_lossy().into(),
+        disk_path: disk_path(supervisor.home(), record).to_string_lossy().into(),
         labels: setup.labels.clone(),
         expires_unix_ms: record.expires_ms,
         egress: Some(super::egress::describe(setup.egress.clone())),
         command: [&setup.config.entrypoint[..], &setup.config.cmd].concat(),
         blocked: sandbox.egress.audit.blocked(),
         forbidden: sandbox.egress.audit.forbidden(),
+        nested_virtualization: view.has_nested_virtualization(),
+        fallback_warning: fallback.unwrap_or_default(),
     }
 }
 

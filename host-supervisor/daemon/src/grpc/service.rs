@@ -51,7 +51,7 @@ impl Api {
     }
 
     fn describe(&self, sandbox: &sandbox::Sandbox) -> host::Sandbox {
-        convert::sandbox(self.supervisor.home(), sandbox)
+        convert::sandbox(&self.supervisor, sandbox)
     }
 
     async fn send(&self, wanted: &str, request: sandbox::Request) -> Answer<host::Sandbox> {
@@ -87,7 +87,7 @@ impl supervisor_server::Supervisor for Api {
             let was_sent = reporter.send(
                 created
                     .clone()
-                    .map(|sandbox| host::step::Kind::Sandbox(convert::sandbox(supervisor.home(), &sandbox))),
+                    .map(|sandbox| host::step::Kind::Sandbox(convert::sandbox(&supervisor, &sandbox))),
             );
             // A sandbox whose id nobody learnt would only leak.
             if let (Ok(sandbox), true) = (created, ephemeral || !was_sent) {
@@ -369,6 +369,15 @@ impl supervisor_server::Supervisor for Api {
 
     async fn drain_node(&self, request: Request<host::DrainRequest>) -> Answer<host::Drained> {
         nodes::drain(self.node.as_deref(), request.into_inner()).await.map(Response::new).map_err(status)
+    }
+
+    async fn examine(&self, request: Request<host::ExamineRequest>) -> Answer<host::Findings> {
+        let supervisor = self.supervisor.clone();
+        let choice = convert::backend(&request.get_ref().backend).map_err(status)?;
+        let found = uncancellable(async move { supervisor.examine(choice).await }).await?;
+        Ok(found.map(|found| host::Findings {
+            findings: found.into_iter().map(airlock_vmm::to_message).collect(),
+        }))
     }
 
     async fn shutdown(&self, _: Request<Empty>) -> Answer<Empty> {

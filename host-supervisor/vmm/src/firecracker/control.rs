@@ -9,7 +9,7 @@ use airlock_common::{files, procfs};
 use firecracker_rs_sdk::models::SnapshotType;
 
 use super::api::Api;
-use super::paths::{API_SOCKET, SAVED_MEMORY, SAVED_STATE, root};
+use super::paths::{API_SOCKET, DISK, IMAGE, SAVED_MEMORY, SAVED_STATE, root};
 use super::requests;
 use crate::capture::{Capture, read_state};
 use crate::hypervisor::Vmm;
@@ -32,7 +32,11 @@ pub async fn start(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<()> {
         }
     }
     // A snapshot holds the limits from when it was taken, which may have changed since.
-    api.send(requests::limit_disk_rate(vmm.limits.disk_rate.0, vmm.limits.disk_operations.into())).await
+    for drive in [IMAGE, DISK] {
+        api.send(requests::limit_rate(drive, vmm.limits.disk_rate.0, vmm.limits.disk_operations.into()))
+            .await?;
+    }
+    Ok(())
 }
 
 /// Each snapshot resets Firecracker's record of dirty pages, so one that is thrown away would corrupt

@@ -3,6 +3,7 @@
 mod api;
 mod command;
 mod control;
+mod download;
 pub mod install;
 mod paths;
 mod requests;

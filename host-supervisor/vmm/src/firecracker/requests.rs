@@ -12,6 +12,7 @@ use hyper::Method;
 use serde::Serialize;
 
 use super::paths::{DISK, IMAGE, INITRAMFS, KERNEL, MEMORY, SAVED_MEMORY, SAVED_STATE, STATE, VSOCK_SOCKET};
+use crate::cpu::VIRTUALIZATION_BITS;
 use crate::machine::Machine;
 
 const GUEST_CID: u32 = 3;
@@ -70,8 +71,40 @@ struct SnapshotLoad {
     resume_vm: bool,
 }
 
+/// The SDK's `CPUConfig` also sends fields that only ARM has, which Firecracker refuses.
+#[derive(Serialize)]
+struct CpuTemplate {
+    cpuid_modifiers: [LeafModifier; 2],
+}
+
+#[derive(Serialize)]
+struct LeafModifier {
+    leaf: String,
+    subleaf: &'static str,
+    flags: u32,
+    modifiers: [RegisterModifier; 1],
+}
+
+#[derive(Serialize)]
+struct RegisterModifier {
+    register: &'static str,
+    /// An `x` leaves that bit as it is.
+    bitmap: String,
+}
+
+/// Without VMX or SVM in its CPUID, KVM refuses a guest nested virtualisation. That would expose much of the
+/// host's kernel, and no snapshot holds its state.
+fn hide_virtualization() -> Request {
+    let cpuid_modifiers = VIRTUALIZATION_BITS.map(|(leaf, bit)| {
+        let bitmap = format!("0b{}0{}", "x".repeat(31 - bit as usize), "x".repeat(bit as usize));
+        let modifiers = [RegisterModifier { register: "ecx", bitmap }];
+        LeafModifier { leaf: format!("{leaf:#x}"), subleaf: "0x0", flags: 0, modifiers }
+    });
+    Request::new(Method::PUT, "/cpu-config", &CpuTemplate { cpuid_modifiers })
+}
+
 /// Returns the requests that configure and start a new VM, in order.
-pub fn boot(machine: Machine, kernel_arguments: String) -> [Request; 8] {
+pub fn boot(machine: Machine, kernel_arguments: String) -> [Request; 9] {
     let config = MachineConfiguration {
         vcpu_count: machine.cpus as isize,
         mem_size_mib: (machine.memory_bytes / MIB) as isize,
@@ -89,6 +122,7 @@ pub fn boot(machine: Machine, kernel_arguments: String) -> [Request; 8] {
     let balloon = Balloon { amount_mib: 0, deflate_on_oom: true, free_page_reporting: true };
     [
         Request::new(Method::PUT, "/machine-config", &config),
+        hide_virtualization(),
         Request::new(Method::PUT, "/boot-source", &source),
         add_drive(IMAGE, true),
         add_drive(DISK, false),
@@ -111,11 +145,11 @@ fn add_drive(name: &'static str, is_read_only: bool) -> Request {
     Request::new(Method::PUT, &format!("/drives/{name}"), &drive)
 }
 
-pub fn limit_disk_rate(bytes_per_second: u64, operations_per_second: u64) -> Request {
+pub fn limit_rate(drive_id: &'static str, bytes_per_second: u64, operations_per_second: u64) -> Request {
     let per_second = |size| TokenBucket { size, refill_time: 1000, one_time_burst: None };
     let rate_limiter =
         RateLimiter { bandwidth: per_second(bytes_per_second), ops: per_second(operations_per_second) };
-    Request::new(Method::PATCH, &format!("/drives/{DISK}"), &DriveUpdate { drive_id: DISK, rate_limiter })
+    Request::new(Method::PATCH, &format!("/drives/{drive_id}"), &DriveUpdate { drive_id, rate_limiter })
 }
 
 pub fn pause() -> Request {
@@ -167,12 +201,20 @@ mod tests {
     #[test]
     fn boot_requests_match_firecrackers_api() {
         let machine = Machine { cpus: 2, memory_bytes: 512 * MIB, disk_bytes: 0 };
-        let [config, source, image, disk, vsock, balloon, entropy, start] = boot(machine, "quiet".into());
+        let [config, cpu, source, image, disk, vsock, balloon, entropy, start] =
+            boot(machine, "quiet".into());
         assert_sends(
             config,
             "PUT /machine-config",
             json!({"vcpu_count": 2, "mem_size_mib": 512, "track_dirty_pages": true}),
         );
+        let without = |leaf: &str, bitmap: &str| {
+            let modifiers = json!([{"register": "ecx", "bitmap": bitmap}]);
+            json!({"leaf": leaf, "subleaf": "0x0", "flags": 0, "modifiers": modifiers})
+        };
+        let vmx = without("0x1", "0bxxxxxxxxxxxxxxxxxxxxxxxxxx0xxxxx");
+        let svm = without("0x80000001", "0bxxxxxxxxxxxxxxxxxxxxxxxxxxxxx0xx");
+        assert_sends(cpu, "PUT /cpu-config", json!({"cpuid_modifiers": [vmx, svm]}));
         assert_sends(
             source,
             "PUT /boot-source",
@@ -199,7 +241,7 @@ mod tests {
     fn the_rate_limit_request_matches_firecrackers_api() {
         let bucket = |size: u64| json!({"size": size, "refill_time": 1000, "one_time_burst": null});
         let body = json!({"drive_id": "disk", "rate_limiter": {"bandwidth": bucket(5), "ops": bucket(7)}});
-        assert_sends(limit_disk_rate(5, 7), "PATCH /drives/disk", body);
+        assert_sends(limit_rate(DISK, 5, 7), "PATCH /drives/disk", body);
     }
 
     #[test]

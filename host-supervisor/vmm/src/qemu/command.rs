@@ -21,21 +21,22 @@ use crate::hypervisor::Vmm;
 use crate::launch::{Launch, Source, StartMode, kernel_arguments};
 use crate::metadata::VmMetadata;
 use crate::spawn::Preparation;
-use crate::version::{Backend, VmmVersion, is_before, version_of};
+use crate::version::{Backend, VmmVersion, ask_version, is_before};
 use crate::{confine, kvm};
 
 const PROGRAM: &str = "qemu-system-x86_64";
 
-/// Emulation does `rep movsb` a byte at a time, and five-level paging makes each TLB miss slower. The PIT
-/// would wake an idle QEMU 36 times a second, though the guest has no use for it.
+/// Emulation does `rep movsb` a byte at a time, and five-level paging makes each TLB miss slower.
+const CPU: &str = "max,erms=off,fsrm=off,la57=off";
+
+/// The PIT would wake an idle QEMU 36 times a second, though the guest has no use for it.
 const FIXED_ARGUMENTS: &str = "
     -machine microvm,pit=off,rtc=on,memory-backend=ram,suppress-vmdesc=on -rtc clock=vm
-    -cpu max,erms=off,fsrm=off,la57=off
     -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
     -nodefaults -no-user-config -nic none -display none -no-reboot
     -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
     -mon chardev=qmp,mode=control -serial chardev:console
-    -device virtio-blk-device,drive=image -device virtio-blk-device,drive=throttled,werror=report
+    -device virtio-blk-device,drive=throttled-image -device virtio-blk-device,drive=throttled-disk,werror=report
     -device virtio-serial-device,max_ports=3
     -device virtserialport,chardev=control,name=control -device virtserialport,chardev=net,name=net
     -device virtio-balloon-device,deflate-on-oom=on,free-page-reporting=on
@@ -48,9 +49,13 @@ const NO_HARDENING_ARGUMENTS: &str = "mitigations=off norandmaps init_on_alloc=0
 pub fn locate(config: &Config) -> Result<Vmm> {
     let binary = config.qemu.binary.clone().or_else(|| find_program(PROGRAM));
     let binary = binary.ok_or_else(|| {
-        error!(Refused, "{PROGRAM} is not on PATH; install Debian's qemu-system-x86 package")
+        error!(
+            Refused,
+            "{PROGRAM} is not on PATH; install qemu-system-x86 with apt, or qemu-system-x86-core with dnf"
+        )
     })?;
-    Ok(Vmm::new(VmmVersion::new(Backend::Qemu, version_of(&binary)?), binary, None, config))
+    let build = VmmVersion::new(Backend::Qemu, ask_version(&binary, "--version")?);
+    Ok(Vmm::new(VmmVersion { hides_virtualization: !config.qemu.nested, ..build }, binary, None, config))
 }
 
 pub fn socket_path(vm: &VmMetadata, name: &str) -> PathBuf {
@@ -61,8 +66,16 @@ pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, 
     let mut command = Command::new(&vmm.binary);
     let mut inherit = Vec::new();
     add_arguments(&mut command, &mut inherit, vm, launch).context("opening the VM's files")?;
-    command.arg("-object").arg(throttle_group(&vmm.limits)?);
-    command.args(["-blockdev", "driver=throttle,node-name=throttled,throttle-group=rate,file=disk"]);
+    command.arg("-cpu").arg(if vm.build.hides_virtualization {
+        format!("{CPU},svm=off")
+    } else {
+        CPU.into()
+    });
+    for (drive, read_only) in [("image", "on"), ("disk", "off")] {
+        command.arg("-object").arg(throttle_group(drive, &vmm.limits)?).arg("-blockdev");
+        command
+            .arg(format!("driver=throttle,node-name=throttled-{drive},throttle-group={drive},file={drive},read-only={read_only}"));
+    }
     if launch.mode == StartMode::Stopped && matches!(launch.source, Source::Snapshot(_)) {
         command.arg("-S");
     }
@@ -83,8 +96,9 @@ pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, 
         readable.extend([kernel.clone(), initramfs.clone()]);
     }
     let landlock = confine::landlock(&readable.iter().map(PathBuf::as_path).collect::<Vec<_>>(), &[])?;
-    let seccomp = Some(memory::read_only_filter().context("making QEMU's seccomp filter")?);
-    Ok((command, Preparation { pid_file: None, inherit, readable_memory: true, landlock, seccomp }))
+    let seccomp =
+        vec![memory::read_only_filter().context("making QEMU's seccomp filter")?, confine::no_connections()?];
+    Ok((command, Preparation { inherit, readable_memory: true, landlock, seccomp, ..Preparation::default() }))
 }
 
 fn add_arguments(
@@ -163,10 +177,10 @@ struct ThrottleLimits {
     iops_total: u32,
 }
 
-/// Returns the `-object` argument that limits the rate of the VM's disk.
-fn throttle_group(limits: &Limits) -> Result<String> {
+/// Returns the `-object` argument that limits the rate of a drive.
+fn throttle_group(id: &'static str, limits: &Limits) -> Result<String> {
     let limits = ThrottleLimits { bps_total: limits.disk_rate.0, iops_total: limits.disk_operations };
-    serde_json::to_string(&ThrottleGroup { qom_type: "throttle-group", id: "rate", limits })
+    serde_json::to_string(&ThrottleGroup { qom_type: "throttle-group", id, limits })
         .context("encoding the disk's limits")
 }
 
@@ -175,7 +189,7 @@ fn the_throttle_group_has_qemus_field_names() {
     let limits =
         Limits { disk_rate: airlock_common::config::Bytes(5), disk_operations: 7, ..Limits::default() };
     assert_eq!(
-        throttle_group(&limits).unwrap(),
+        throttle_group("rate", &limits).unwrap(),
         r#"{"qom-type":"throttle-group","id":"rate","limits":{"bps-total":5,"iops-total":7}}"#
     );
 }
