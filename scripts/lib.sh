@@ -16,14 +16,19 @@ say() { echo "${0##*/}: $*" >&2; }
 die() { say "$@"; exit 1; }
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
-# Takes PROGRAM=PACKAGE pairs, where PROGRAM may be a file's path, and installs those that are missing.
+# Takes PROGRAM=PACKAGE pairs, where PROGRAM may be a file's path, and installs those that are missing. Where dnf's
+# name for the package differs, it follows a comma.
 need() {
     local pair missing=()
     for pair in "$@"; do
         command -v "${pair%%=*}" >/dev/null || [[ ${pair%%=*} == /* && -e ${pair%%=*} ]] || missing+=("${pair#*=}")
     done
     ((${#missing[@]})) || return 0
-    command -v apt-get >/dev/null || die "install what Debian calls: ${missing[*]}"
+    if ! command -v apt-get >/dev/null; then
+        ! command -v dnf >/dev/null || die "run: sudo dnf install ${missing[*]#*,}"
+        die "install what Debian calls: ${missing[*]%,*}"
+    fi
+    missing=("${missing[@]%,*}")
     say "installing ${missing[*]}"
     [[ -n ${apt_is_updated:-} ]] || as_root apt-get update -qq >&2
     apt_is_updated=yes
@@ -32,13 +37,17 @@ need() {
 
 need_to_build() {
     command -v cargo >/dev/null || die "Rust is missing; install it with rustup"
-    need cc=gcc /usr/include/stdio.h=libc6-dev
+    need cc=gcc /usr/include/stdio.h=libc6-dev,glibc-devel
 }
 
-need_to_run() {
+need_qemu() { need qemu-system-x86_64=qemu-system-x86,qemu-system-x86-core; }
+
+# The tests and benchmarks run on QEMU even where KVM works.
+need_to_test() {
     need_to_build
-    need qemu-system-x86_64=qemu-system-x86 mmdebstrap=mmdebstrap mke2fs=e2fsprogs newuidmap=uidmap \
-        /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring
+    need_qemu
+    need mmdebstrap=mmdebstrap mke2fs=e2fsprogs newuidmap=uidmap,shadow-utils \
+        /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring,debian-keyring
 }
 
 # unpack_packages FOLDER PACKAGE...
@@ -72,7 +81,7 @@ have_firecracker() { command -v firecracker >/dev/null && command -v jailer >/de
 
 # Runs one of the test programs on Firecracker: here if KVM works, and otherwise inside a QEMU sandbox.
 on_firecracker() {
-    have_firecracker || die "the Firecracker lane needs firecracker and jailer (v1.16.1, static) on PATH"
+    have_firecracker || die "the Firecracker lane needs firecracker and jailer (musl builds) on PATH"
     local program=$1 images=$bin/e2e-work/images work status=0
     shift
     mkdir -p "$bin/e2e-work"
@@ -86,12 +95,14 @@ on_firecracker() {
     say "KVM can't run a guest here, so Firecracker runs inside an emulated VM"
     [[ -d $images ]] || AIRLOCK_BACKEND=qemu AIRLOCK_TEST_LANE='' "$bin/e2e" run::stdio >&2
     mkdir -p "$work/payload/e2e-work" "$work/payload/lib"
+    echo 'qemu.nested = true' >"$work/outer/config.toml"
     cp -al "$images" "$work/outer/"
     cp -al "$images" "$work/payload/e2e-work/"
     [[ ! -d $bin/e2e-work/wheels ]] || cp -al "$bin/e2e-work/wheels" "$work/payload/e2e-work/"
     [[ $program != bench || ! -d $bin/e2e-work/microsandbox ]] || cp -rH "$bin/e2e-work/microsandbox" "$work/payload/e2e-work/"
     cp "$bin/airlock" "$bin/$program" "$(command -v firecracker)" "$(command -v jailer)" "$work/payload/"
     cp "$bin/airlock-rootfs" "$(command -v busybox)" "$work/payload/"
+    ! command -v other-firecracker >/dev/null || cp "$(command -v other-firecracker)" "$work/payload/"
     # The base image has no tools for file systems, so this host's go along, with their libraries.
     local tool
     for tool in mke2fs mkfs.ext4 e2fsck mkfs.xfs; do
@@ -100,7 +111,7 @@ on_firecracker() {
     done
     # shellcheck disable=SC2016  # The guest's shell expands these.
     tar -C "$work/payload" -c . | "${outer[@]}" run -i --memory 10G --disk 64G \
-        -e AIRLOCK_BACKEND=firecracker -e "AIRLOCK_TEST_LANE=${AIRLOCK_TEST_LANE:-}" -- sh -ec '
+        -e AIRLOCK_BACKEND=firecracker -e "AIRLOCK_TEST_LANE=${AIRLOCK_TEST_LANE:-}" -e AIRLOCK_TEST_NESTED=1 -- sh -ec '
             mkdir /lane && tar -C /lane -x --no-same-owner && chmod 755 /lane
             cp -n /lane/lib/* /usr/lib/x86_64-linux-gnu/
             modprobe -a kvm-amd loop veth && chgrp users /dev/kvm && chmod 660 /dev/kvm

@@ -6,6 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::mpsc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -14,6 +15,7 @@ use crate::DEADLINE;
 pub struct Cmd {
     pub command: Command,
     input: Vec<u8>,
+    deadline: Duration,
 }
 
 pub struct Finished {
@@ -35,7 +37,7 @@ pub struct Running {
 
 impl Cmd {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
-        Self { command: Command::new(program), input: Vec::new() }
+        Self { command: Command::new(program), input: Vec::new(), deadline: DEADLINE }
     }
 
     /// Adds arguments, split at spaces.
@@ -58,6 +60,11 @@ impl Cmd {
         Self { input: input.into(), ..self }
     }
 
+    /// Replaces the usual deadline.
+    pub fn within_minutes(self, minutes: u64) -> Self {
+        Self { deadline: Duration::from_mins(minutes), ..self }
+    }
+
     pub fn start(mut self) -> Running {
         let command = format!("{:?}", self.command);
         let spawned =
@@ -65,8 +72,9 @@ impl Cmd {
         let mut child = spawned.unwrap_or_else(|error| panic!("{command}: {error}"));
         let handle = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
         let (watchdog, dropped) = mpsc::channel();
+        let deadline = self.deadline;
         std::thread::spawn(move || {
-            let _ = dropped.recv_timeout(DEADLINE);
+            let _ = dropped.recv_timeout(deadline);
             let _ = pidfd_send_signal(handle, Signal::KILL);
         });
         let mut pipe = child.stderr.take().unwrap();

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Cmd, Finished, backend, binary, eventually, is_alive, signal};
+use crate::{Cmd, Finished, backend, binary, eventually, is_alive, on_firecracker, signal};
 
 const NOBODY: u32 = 65534;
 
@@ -29,6 +29,7 @@ struct Inner {
     binary: PathBuf,
     /// Commands run with this uid and gid, in place of the test's.
     user: Option<(u32, u32)>,
+    host_changes: Option<String>,
     _folder: Option<TempDir>,
 }
 
@@ -102,7 +103,7 @@ impl Home {
     }
 
     fn at(path: PathBuf, _folder: Option<TempDir>) -> Self {
-        let home = Self(Arc::new(Inner { path, binary: binary(), user: None, _folder }));
+        let home = Self(Arc::new(Inner { path, binary: binary(), user: None, host_changes: None, _folder }));
         home.configure("");
         home
     }
@@ -134,21 +135,48 @@ impl Home {
         self
     }
 
-    /// A home of a user who isn't root, far from the checkout, with a copy of the binary.
+    /// A home of a user who isn't root, far from the checkout, with a copy of the binary and the base image.
     pub fn unprivileged() -> Self {
+        Self::of_nobody(None).with_images()
+    }
+
+    /// Makes an empty home of a user who isn't root, on a host that the script `changes`. Root runs it before each
+    /// command, in a new mount namespace. If it sets `root`, the command runs in a chroot of that folder.
+    pub fn unprivileged_on(changes: &str) -> Self {
+        Self::of_nobody(Some(changes.into()))
+    }
+
+    fn of_nobody(host_changes: Option<String>) -> Self {
         let folder = TempDir::new_in("/var/tmp").unwrap();
         fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o755)).unwrap();
         let path = folder.path().join("home");
         let copy = folder.path().join("airlock");
         fs::create_dir(&path).unwrap();
         Cmd::new("cp").arg(binary()).arg(&copy).ok();
-        Cmd::new("cp").arg("-r").arg(SEED.path().join("images")).arg(&path).ok();
-        let kvm_group = fs::metadata("/dev/kvm").map(|kvm| kvm.gid()).ok().filter(|&gid| gid != 0);
+        // Only KVM needs that group, and `newgidmap` refuses a user who is not in its own.
+        let kvm_group =
+            fs::metadata("/dev/kvm").map(|kvm| kvm.gid()).ok().filter(|&gid| gid != 0 && on_firecracker());
         let user = crate::is_root().then_some((NOBODY, kvm_group.unwrap_or(NOBODY)));
-        if user.is_some() {
-            Cmd::new("chown").words(&format!("-R {NOBODY}")).arg(&path).ok();
+        Self(Arc::new(Inner { path, binary: copy, user, host_changes, _folder: Some(folder) })).chowned()
+    }
+
+    /// Gives an unprivileged home a copy of the base image.
+    pub fn with_images(self) -> Self {
+        Cmd::new("cp").arg("-r").arg(SEED.path().join("images")).arg(self.path()).ok();
+        self.chowned()
+    }
+
+    fn chowned(self) -> Self {
+        if self.0.user.is_some() {
+            Cmd::new("chown").words(&format!("-R {NOBODY}")).arg(self.path()).ok();
         }
-        Self(Arc::new(Inner { path, binary: copy, user, _folder: Some(folder) }))
+        self
+    }
+
+    /// Asserts that the script succeeds for this home's user, on its host.
+    #[track_caller]
+    pub fn host_sh(&self, script: &str) {
+        self.0.command(Path::new("sh")).arg("-c").arg(script).ok();
     }
 
     pub fn path(&self) -> &Path {
@@ -221,12 +249,22 @@ impl Home {
 
 impl Inner {
     fn airlock(&self, words: &str) -> Cmd {
-        let mut cmd =
-            Cmd::new(&self.binary).env("AIRLOCK_HOME", &self.path).env("AIRLOCK_BACKEND", backend());
-        if let Some((uid, gid)) = self.user {
+        self.command(&self.binary)
+            .env("AIRLOCK_HOME", &self.path)
+            .env("AIRLOCK_BACKEND", backend())
+            .words(words)
+    }
+
+    fn command(&self, program: &Path) -> Cmd {
+        let mut cmd = Cmd::new(program);
+        let Some((uid, gid)) = self.user else { return cmd };
+        let Some(changes) = &self.host_changes else {
             cmd.command.uid(uid).gid(gid).current_dir("/");
-        }
-        cmd.words(words)
+            return cmd;
+        };
+        let script =
+            format!("root=/\n{changes}\nexec chroot --userspec {uid}:{gid} --groups '' $root \"$@\"");
+        Cmd::new("unshare").words("--mount sh -ec").arg(script).arg("host").arg(program)
     }
 
     fn entries(&self, folder: &str) -> Vec<String> {

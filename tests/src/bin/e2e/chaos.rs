@@ -16,7 +16,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(3600);
 const SEED: u64 = 9;
 
 pub fn tests() -> Vec<Test> {
-    vec![test!(nothing_acknowledged_is_lost_and_nothing_leaks).soak()]
+    vec![test!(nothing_acknowledged_is_lost_and_nothing_leaks).in_lane("soak")]
 }
 
 fn dice(seed: u64) -> impl FnMut(usize) -> usize {

@@ -50,7 +50,9 @@ fn a_folder_that_is_not_ours_is_left_alone() {
 
 fn a_missing_program_names_its_package() {
     let home = Home::empty();
-    home.airlock("--backend qemu run -- true").env("PATH", "/nowhere").fails(125, "qemu-system-x86 package");
+    home.airlock("--backend qemu run -- true")
+        .env("PATH", "/nowhere")
+        .fails(125, "install qemu-system-x86 with apt");
 }
 
 fn a_guest_that_does_not_boot_shows_its_console() {

@@ -47,6 +47,7 @@ fn each_vmm_has_a_cgroup_that_goes_with_it() {
     eventually("the move", || memory().and(cpu()).and(setting(&["pids.max"])).is_some());
     assert!((512..1200).contains(&(memory().unwrap() >> 20)));
     assert_eq!(cpu(), Some(200_000));
+    assert_eq!(setting(&["memory.swap.max", "memory.swappiness"]).unwrap_or(0), 0);
     assert!(matches!(setting(&["cpu.weight", "cpu.shares"]), Some(100 | 1024)));
     assert!(
         sandbox.home.airlock("doctor").run().text().contains("each VM has a cgroup for cpu, memory, pids")

@@ -1,6 +1,7 @@
 //! End-to-end tests: the real binary, and real VMs on the back end that `AIRLOCK_BACKEND` names.
 //!
-//! `AIRLOCK_TEST_LANE` picks the tests: `short`, `soak`, or by default all but the soaks.
+//! `AIRLOCK_TEST_LANE` picks the tests: `short`, `soak`, `hosts`, or by default all that are in neither of
+//! the last two.
 
 mod api;
 mod background;
@@ -16,6 +17,7 @@ mod exports;
 mod faults;
 mod files;
 mod forks;
+mod hosts;
 mod limits;
 mod links;
 mod mcp;
@@ -42,7 +44,8 @@ pub struct Test {
     name: String,
     run: fn(),
     short: bool,
-    soak: bool,
+    /// This is empty unless the test is too long for the usual lanes.
+    lane: &'static str,
     skip: Option<&'static str>,
 }
 
@@ -52,9 +55,9 @@ impl Test {
         Self { short: true, ..self }
     }
 
-    /// Runs the test only in the soak lane.
-    fn soak(self) -> Self {
-        Self { soak: true, ..self }
+    /// Runs the test only in that lane.
+    fn in_lane(self, lane: &'static str) -> Self {
+        Self { lane, ..self }
     }
 
     fn skip_if(self, condition: bool, reason: &'static str) -> Self {
@@ -70,13 +73,15 @@ impl Test {
 macro_rules! test {
     ($function:ident) => {{
         let name = concat!(module_path!(), "::", stringify!($function)).trim_start_matches("e2e::").into();
-        $crate::Test { name, run: $function, short: false, soak: false, skip: None }
+        $crate::Test { name, run: $function, short: false, lane: "", skip: None }
     }};
 }
 
 fn main() -> ExitCode {
     let lane = std::env::var("AIRLOCK_TEST_LANE").unwrap_or_default();
     let modules = [
+        // The longest test is among these, so they start first.
+        hosts::tests(),
         run::tests(),
         sandboxes::tests(),
         processes::tests(),
@@ -111,7 +116,7 @@ fn main() -> ExitCode {
     let tests = modules
         .into_iter()
         .flatten()
-        .filter(|test| if lane == "short" { test.short } else { test.soak == (lane == "soak") });
+        .filter(|test| if lane == "short" { test.short } else { test.lane == lane });
     let trials = tests.map(|Test { name, run, skip, .. }| {
         let name = skip.map_or(name.clone(), |reason| format!("{name} (skipped: {reason})"));
         let trial = Trial::test(name, move || {

@@ -5,7 +5,7 @@ use airlock_tests::{Folder, Home, Sandbox};
 use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
-    vec![test!(a_gibibyte_goes_in_and_out_in_constant_memory).soak()]
+    vec![test!(a_gibibyte_goes_in_and_out_in_constant_memory).in_lane("soak")]
 }
 
 /// Prints a process's peak memory in KiB. With `reset`, the peak first drops to what it uses now.
