@@ -222,7 +222,10 @@ def test_the_paused_sandbox_resumes_and_pauses_again(home, cli):
     for _ in range(2):
         home.airlock("resume", name)
         assert_still_counting(home, name, name)
+        assert sh(home, name, "grep -cw svm /proc/cpuinfo") == "1"
         home.airlock("pause", name)
+    if cli == "new":
+        assert json.loads(home.airlock("inspect", "--json", name))["nested_virtualization"]
 
 
 def test_the_checkpoint_forks_and_rolls_back(home, cli):

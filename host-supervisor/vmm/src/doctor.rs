@@ -38,7 +38,8 @@ pub fn examine<'a>(
         let trial = async {
             trial::run(home, &*backends.get(backend, home, config, &Progress::silent()).await?).await
         };
-        let tried = if can_try { Some(trial.await) } else { None };
+        // Nothing may be written to a home that is not this user's.
+        let tried = if can_try && home.prepare().is_ok() { Some(trial.await) } else { None };
 
         let reason = if backend == Backend::Qemu { Finding::Warning(reason) } else { Finding::Good(reason) };
         let kvm = kvm.map_or_else(

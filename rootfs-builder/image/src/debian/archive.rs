@@ -102,6 +102,9 @@ impl<'a> Archive<'a> {
 
     /// Lists a minimal Debian's packages, with `packages` and all that they need.
     pub(crate) fn plan(&self, packages: &[&str]) -> Result<Plan, Error> {
+        if (self.build.stopped)() {
+            return Err(Error::Stopped);
+        }
         let mut builder =
             resolver::Debian::builder(SUITE).architecture("amd64").fetcher(self.fetcher.clone());
         builder = self.updates.iter().cloned().fold(builder, |builder, updates| builder.repository(updates));

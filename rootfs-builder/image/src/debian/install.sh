@@ -12,6 +12,10 @@ install_all() {
     quietly dpkg --force-unsafe-io "${@:2}" --configure --pending
 }
 
+# The essential packages were unpacked without dpkg's filters, and alternatives would link to their manuals.
+rm -r /usr/share/man/*
+echo '# The agent mounts the file systems.' >/etc/fstab
+
 # No service may start.
 printf '%s\n' '#!/bin/sh' 'exit 101' >/usr/sbin/policy-rc.d
 chmod 755 /usr/sbin/policy-rc.d
