@@ -286,7 +286,10 @@ impl Inner {
         let pids =
             fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
         let ours = |pid: &u32| {
-            fs::read_link(format!("/proc/{pid}/fd/1")).is_ok_and(|stdout| stdout.starts_with(&self.path))
+            // A simulated host's chroot is /mnt.
+            let homes = [self.path.clone(), Path::new("/mnt").join(self.path.strip_prefix("/").unwrap())];
+            fs::read_link(format!("/proc/{pid}/fd/1"))
+                .is_ok_and(|stdout| homes.iter().any(|home| stdout.starts_with(home)))
         };
         pids.filter(ours).collect()
     }

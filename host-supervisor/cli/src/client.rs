@@ -11,11 +11,7 @@ use crate::exit_code::FAILED;
 use crate::print::{self, note};
 
 pub async fn connect() -> Result<Client> {
-    connect_to(&Home::from_env()?).await
-}
-
-pub async fn connect_to(home: &Home) -> Result<Client> {
-    let connection = Connection::open_or_start(home, own_binary).await?;
+    let connection = Connection::open_or_start(&Home::from_env()?, own_binary).await?;
     Ok(Client::new(connection, |line| note(line)))
 }
 

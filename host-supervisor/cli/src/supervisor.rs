@@ -10,7 +10,7 @@ use airlock_protocol::guest::Empty;
 use airlock_protocol::host::Event;
 use serde_json::json;
 
-use crate::client::{connect, connect_to};
+use crate::client::{connect, own_binary};
 use crate::flags::Format;
 use crate::print;
 
@@ -53,9 +53,10 @@ pub async fn restart() -> Result<()> {
 
 /// Returns once the supervisor's process has ended.
 pub async fn shutdown(home: &Home) -> Result<()> {
-    // VMs outlive a supervisor, and only another can pause them.
-    if !home.ids(Folder::Vms).is_empty() {
-        connect_to(home).await?;
+    // VMs outlive a supervisor, and only another can pause them. Its unit can't start it, since that would wait for
+    // `airlock-pause.service` to stop, which may be what runs this.
+    if !home.ids(Folder::Vms).is_empty() && daemon::connect(home).await?.is_none() {
+        daemon::start_outside_unit(&own_binary()?, home).await?;
     }
     let Some(stream) = daemon::connect(home).await? else { return Ok(()) };
     let process = daemon::process_of(&stream);

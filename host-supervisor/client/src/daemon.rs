@@ -40,12 +40,16 @@ pub async fn connect(home: &Home) -> Result<Option<UnixStream>> {
 /// Starts a supervisor, and returns once it, or one that started first, is listening.
 pub(crate) async fn start(program: &Path, home: &Home) -> Result<()> {
     let unit_home = home.clone();
-    // systemd refuses while the host shuts down, and a supervisor is still needed then to pause the sandboxes.
     if blocking(move || Ok(Unit::of_home(&unit_home).is_some_and(|unit| unit.run("start").is_ok()))).await?
         && connect(home).await?.is_some()
     {
         return Ok(());
     }
+    start_outside_unit(program, home).await
+}
+
+/// Does what `start` does, but never through systemd.
+pub async fn start_outside_unit(program: &Path, home: &Home) -> Result<()> {
     let mut command = Command::new(program);
     command.arg(SUBCOMMAND).env("AIRLOCK_HOME", home.path()).current_dir("/");
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());

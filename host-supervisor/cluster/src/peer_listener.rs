@@ -29,9 +29,13 @@ impl PeerListener {
             .await
             .context(Place(node.supervisor.home(), &["cluster", "listen"]))?;
         node.supervisor.gateway().set_served(address.port(), true);
-        *lock(&node.serving) = Some(vmm);
         let listener = Self { node, socket };
-        listener.node.publish().await.map(|()| listener)
+        listener.advertise(vmm).await.map(|()| listener)
+    }
+
+    pub async fn advertise(&self, vmm: VmmVersion) -> Result<()> {
+        *lock(&self.node.serving) = Some(vmm);
+        self.node.publish().await
     }
 
     /// `on_forwarded` answers the clients' requests. To drop this ends the connections.

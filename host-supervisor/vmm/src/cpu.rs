@@ -26,6 +26,8 @@ const FEATURE_REGISTERS: [(u32, u32, &[&str]); 7] = [
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Features {
     vendor: String,
+    /// A guest may use every bit of a physical address that it was offered.
+    address_bits: u8,
     /// A key is a leaf, a subleaf and a register, as in `0x7.0.ebx`.
     bits: BTreeMap<String, u32>,
 }
@@ -55,13 +57,16 @@ impl Features {
         }
         let kvm_cpuid_entry2 { ebx, ecx, edx, .. } = entry(0, 0);
         let vendor = String::from_utf8_lossy([ebx, edx, ecx].map(u32::to_le_bytes).as_flattened()).into();
-        Self { vendor, bits }
+        Self { vendor, address_bits: entry(0x8000_0008, 0).eax as u8, bits }
     }
 
     /// Names the first thing that `saved` has and these lack.
     pub fn lack_of(&self, saved: &Self) -> Option<String> {
         if self.vendor != saved.vendor {
             return Some("is another vendor's".into());
+        }
+        if self.address_bits < saved.address_bits {
+            return Some(format!("has {}-bit addresses, not {}", self.address_bits, saved.address_bits));
         }
         saved.bits.iter().find_map(|(register, needed)| {
             let missing = needed & !self.bits.get(register).copied().unwrap_or(0);
@@ -107,5 +112,8 @@ fn a_superset_is_accepted_and_a_missing_feature_is_named() {
     let saved = cpu(1, 1 | 1 << 5, 0b101);
     assert_eq!(cpu(1, 1, 0b111).lack_of(&saved), None);
     assert_eq!(cpu(1, 1, 0b011).lack_of(&saved).unwrap(), "lacks the bits 0x4 of CPUID 0x7.0.ebx");
+    let wider = Features { address_bits: 46, ..saved.clone() };
+    assert_eq!(wider.lack_of(&saved), None);
+    assert_eq!(saved.lack_of(&wider).unwrap(), "has 0-bit addresses, not 46");
     assert_eq!(cpu(2, 1, 0b101).lack_of(&saved).unwrap(), "is another vendor's");
 }

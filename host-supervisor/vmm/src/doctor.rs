@@ -31,12 +31,16 @@ pub fn examine<'a>(
         let problem = |affected: Backend, text: String| {
             if affected == backend { Finding::Bad(text) } else { Finding::Warning(text) }
         };
+        let is_in_use = backends.in_use().await.iter().any(|build| build.backend == backend);
         let can_try = match backend {
-            Backend::Firecracker => kvm.is_ok() && firecracker::install::is_installed(home, config),
+            Backend::Firecracker => {
+                kvm.is_ok() && (is_in_use || firecracker::install::is_installed(home, config))
+            }
             Backend::Qemu => qemu::locate(config).is_ok(),
         };
         let trial = async {
-            trial::run(home, &*backends.get(backend, home, config, &Progress::silent()).await?).await
+            let vmm = backends.get(backend, home, config, &Progress::silent()).await?;
+            trial::run(home, &vmm).await.map(|moved| (vmm.cgroups.clone(), moved))
         };
         // Nothing may be written to a home that is not this user's.
         let tried = if can_try && home.prepare().is_ok() { Some(trial.await) } else { None };
@@ -95,9 +99,10 @@ fn landlock() -> Finding {
     }
 }
 
-/// `moved` is the result of moving the test VM into its cgroup.
-fn limits(config: &Config, moved: Option<io::Result<()>>) -> Finding {
-    let parents = cgroup::Parents::find(&config.limits);
+/// `tried` holds the cgroups that the test VM was given, and the result of moving it there.
+fn limits(config: &Config, tried: Option<(cgroup::Parents, io::Result<()>)>) -> Finding {
+    let (parents, moved) = tried.unzip();
+    let parents = parents.unwrap_or_else(|| cgroup::Parents::find(&config.limits));
     let (enforced, missing) = parents.controllers();
     match (parents.warning(), moved) {
         (Some(warning), _) => Finding::Warning(warning.into()),

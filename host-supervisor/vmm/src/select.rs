@@ -43,8 +43,13 @@ impl Backends {
         }
     }
 
+    /// Once `auto` has meant Firecracker, it always does.
+    pub fn has_chosen_firecracker(&self) -> bool {
+        matches!(*lock(&self.kvm), Some(Ok(())))
+    }
+
     pub(crate) async fn probe(&self) -> Result<Result<(), Unusable>> {
-        if matches!(*lock(&self.kvm), Some(Ok(()))) {
+        if self.has_chosen_firecracker() {
             return Ok(Ok(()));
         }
         // Without the CPU's support the probe returns at once, so it needs no thread.

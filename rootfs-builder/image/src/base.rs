@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::debian::{Archive, Customization, in_vm, mmdebstrap};
 use crate::error::At;
-use crate::{Debian, DebianBuild, Error, kernel};
+use crate::{Debian, DebianBuild, Error, ROOT_FILE, kernel};
 
 /// Names what [`build_base`] makes. It is bumped when the recipe changes.
 pub const BASE_RECIPE: &str = "base-1";
@@ -98,7 +98,10 @@ impl DebianBuild<'_> {
             if self.keyring.is_none() && mmdebstrap::check_host(work).is_ok() {
                 match mmdebstrap::install(self, customizations, out, work) {
                     // An old keyring is one cause. The VM does without it, and names any cause that remains.
-                    Err(Error::Tool { .. }) => (self.progress)("This host's mmdebstrap failed"),
+                    Err(Error::Tool { .. }) => {
+                        (self.progress)("This host's mmdebstrap failed");
+                        fs::remove_file(out.join(ROOT_FILE)).at(out)?;
+                    }
                     done => return done,
                 }
             }

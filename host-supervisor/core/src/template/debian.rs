@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use airlock_common::OPERATOR;
 use airlock_common::config::Config;
 use airlock_common::progress::Progress;
-use airlock_common::units::GIB;
 use airlock_image::{self as builder, DebianBuild, Installer, Run};
 use airlock_vmm::{Backend, Size, Vmm};
 use tokio::runtime::Handle;
@@ -15,6 +15,9 @@ use tokio::runtime::Handle;
 use super::build_vm::BuildVms;
 use super::request::BuildRequest;
 use super::step::Step;
+
+/// The largest template takes a small part of this, on a slow host under emulation.
+const TIMEOUT: Duration = Duration::from_hours(4);
 
 /// Its methods block. The caller must hold the lock of builds, so that a shutdown waits for its VM.
 #[derive(Clone)]
@@ -52,9 +55,12 @@ impl Installer for DebianBuilder {
         let failure =
             |error: &dyn std::fmt::Display| builder::Error::Host(format!("installing in a VM: {error}"));
         airlock_common::files::share_all(kernel).map_err(|error| failure(&error))?;
-        // dpkg uses one CPU. The request allows no network.
-        let size = Size { cpus: 1, memory_bytes: GIB, disk_bytes: 8 * GIB };
-        let request = BuildRequest { size, ..BuildRequest::of_image(OPERATOR, "") };
+        // The VM is a sandbox's size, so it fits wherever one does. The request allows no network.
+        let request = BuildRequest {
+            size: Size::DEFAULT,
+            timeout: Some(TIMEOUT),
+            ..BuildRequest::of_image(OPERATOR, "")
+        };
         let step = Step { request: &request, run, kernel, root };
         Handle::current()
             .block_on(step.run_in_vm(&self.vms, &self.vmm, &self.progress, layer))

@@ -1,9 +1,11 @@
 //! The requests about the HTTP API: its keys, and serving it.
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use airlock_cluster::{LocalNode, PeerListener};
-use airlock_common::config::Config;
+use airlock_common::config::{BackendChoice, Config};
 use airlock_common::error::{Result, error};
 use airlock_common::progress::Progress;
 use airlock_core::records::KeyRecord;
@@ -72,6 +74,7 @@ pub async fn serve(
     tokio::select! {
         _ = clients.run() => {}
         Some(_) = async { Some(peers.as_ref()?.run(clients.forwarded_handler()).await) } => {}
+        Some(_) = async { Some(advertise_return_to_kvm(&supervisor, peers.as_ref()?, &clients).await) } => {}
         () = reporter.closed() => {}
     }
 }
@@ -96,4 +99,24 @@ async fn listen_to_peers(
     let peers = PeerListener::bind(node.clone(), vmm.build.clone()).await?;
     progress.report(format!("this is node {} of a cluster of {}", node.name(), node.nodes().len()));
     Ok(Some(peers))
+}
+
+/// A node that fell back to emulation must tell the others when its sandboxes are on Firecracker again.
+async fn advertise_return_to_kvm(
+    supervisor: &Supervisor,
+    peers: &PeerListener,
+    clients: &Listener,
+) -> Infallible {
+    let launcher = supervisor.launcher();
+    let advertise = async || {
+        let config = Config::load(supervisor.home())?;
+        let vmm = launcher.vmm(Some(BackendChoice::Auto), &config, &Progress::silent()).await?;
+        peers.advertise(vmm.build.clone()).await
+    };
+    while clients.backend() == BackendChoice::Auto
+        && !(launcher.backends().has_chosen_firecracker() && advertise().await.is_ok())
+    {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+    }
+    std::future::pending().await
 }

@@ -4,8 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use airlock_common::error::{Context, Result, error};
-use rustix::fs::{StatVfsMountFlags, statvfs};
+use airlock_common::error::{Context, Result};
 
 use super::paths::{API_SOCKET, DISK, IMAGE, INITRAMFS, KERNEL, MEMORY, STATE, root};
 use crate::capture::STATE_FILE;
@@ -16,7 +15,6 @@ use crate::metadata::VmMetadata;
 use crate::spawn::Preparation;
 
 pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, Preparation)> {
-    check_mount(&vm.folder, vm.uid.is_some())?;
     let root = root(vm);
     let filling = "filling Firecracker's folder";
     let mut shared = vec![(IMAGE, launch.image.clone())];
@@ -49,20 +47,4 @@ pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, 
     }
     command.args(["--api-sock", API_SOCKET, "--level", "Error"]);
     Ok((command, preparation))
-}
-
-/// Firecracker runs from a copy in the home, and the jailer makes its `/dev/kvm` there.
-fn check_mount(folder: &Path, is_jailed: bool) -> Result<()> {
-    let flags = statvfs(folder).context("examining AIRLOCK_HOME")?.f_flag;
-    let (option, consequence) = if flags.contains(StatVfsMountFlags::NOEXEC) {
-        ("noexec", "Firecracker can't run from it")
-    } else if is_jailed && flags.contains(StatVfsMountFlags::NODEV) {
-        ("nodev", "the jail's /dev/kvm would not open")
-    } else {
-        return Ok(());
-    };
-    Err(error!(
-        Refused,
-        "AIRLOCK_HOME is on a {option} mount, so {consequence}; put it on another, or remount without {option}"
-    ))
 }

@@ -12,6 +12,7 @@ use airlock_common::home::{Folder, Home};
 use airlock_common::progress::Progress;
 use airlock_common::spawn::find_program;
 use airlock_common::task::blocking;
+use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::download::{self, FOLDER_PREFIX, RELEASES, download};
 use crate::finding::Finding;
@@ -61,7 +62,24 @@ fn supported_version(binary: &Path) -> Result<String> {
     Ok(version)
 }
 
+/// Firecracker runs from a copy in the home, and the jailer makes its `/dev/kvm` there.
+fn check_mount(home: &Home) -> Result<()> {
+    let flags = statvfs(home.path()).context("examining AIRLOCK_HOME")?.f_flag;
+    let (option, consequence) = if flags.contains(StatVfsMountFlags::NOEXEC) {
+        ("noexec", "Firecracker can't run from it")
+    } else if confine::is_root() && flags.contains(StatVfsMountFlags::NODEV) {
+        ("nodev", "the jail's /dev/kvm would not open")
+    } else {
+        return Ok(());
+    };
+    Err(error!(
+        Refused,
+        "AIRLOCK_HOME is on a {option} mount, so {consequence}; put it on another, or remount without {option}"
+    ))
+}
+
 pub async fn locate(home: &Home, config: &Config, progress: &Progress) -> Result<Vmm> {
+    check_mount(home)?;
     let found = match installed(home, config) {
         Some(binary) => binary,
         // An upgrade must not stop a host that has an older release and no way to the newer.
@@ -156,8 +174,15 @@ pub fn unused_binaries(home: &Home, versions: &[VmmVersion]) -> Vec<PathBuf> {
 }
 
 pub fn examine(home: &Home, config: &Config) -> Result<Finding> {
+    check_mount(home)?;
     let Some(binary) = installed(home, config) else {
         let version = RELEASES[0].version;
+        if let Some(older) = RELEASES.iter().find(|release| release.downloaded(home).is_some()) {
+            let older = older.version;
+            return Ok(Finding::Warning(format!(
+                "only {older} is here; a new supervisor downloads {version}, and keeps to {older} if that fails"
+            )));
+        }
         return Ok(Finding::Good(format!(
             "not installed; {version} is downloaded and verified when first needed"
         )));

@@ -16,6 +16,7 @@ use ferroday_cage::provision::{Fetch, FetchError, FetchRequest};
 
 use super::deb::data_tar;
 use super::download::{Downloader, without_login};
+use super::keyring;
 use super::setup::{DebianBuild, SUITE};
 use crate::Error;
 use crate::digest::Digest;
@@ -46,13 +47,22 @@ pub(crate) struct Archive<'a> {
 impl<'a> Archive<'a> {
     pub(crate) fn open(build: &'a DebianBuild<'a>, work: &Path) -> Result<Self, Error> {
         (build.progress)("Reading Debian's package lists");
+        let urls = |mirror: &str| {
+            match without_login(mirror) {
+            Some(shown) => Ok((shown, mirror.to_owned())),
+            // It is not quoted, since it may hold a password.
+            None => Err(Error::Image(
+                "the mirror is not a URL; give one such as https://example.com/debian, and percent-encode any login".into(),
+            )),
+        }
+        };
         let fetcher = Fetcher {
             downloader: Arc::new(Downloader::new().at(work)?),
-            mirror_urls: build.mirror.map(|mirror| (without_login(mirror), mirror.to_owned())),
+            mirror_urls: build.mirror.map(urls).transpose()?,
             indexes: Arc::default(),
         };
-        let mut archive =
-            Self { build, fetcher, keyring: build.keyring.map(Into::into), updates: Vec::new() };
+        let keyring = build.keyring.map(|keys| keyring::to_binary(keys, work)).transpose()?;
+        let mut archive = Self { build, fetcher, keyring, updates: Vec::new() };
         if build.mirror.is_none() {
             let stable = archive.plan(&[KEYRING_PACKAGE])?;
             let keyring = archive.save_keyring(&stable, work)?;
@@ -65,21 +75,19 @@ impl<'a> Archive<'a> {
         } else if build.keyring.is_none()
             && let Err(refused) = archive.plan(&[])
         {
-            return archive.with_apts_key().ok_or(refused);
+            return archive.with_apts_key(work).ok_or(refused);
         }
         Ok(archive)
     }
 
     /// Looks for the mirror's own key among those that this host's apt trusts.
-    fn with_apts_key(mut self) -> Option<Self> {
+    fn with_apts_key(mut self, work: &Path) -> Option<Self> {
         let has_release = !self.fetcher.indexes.lock().ok()?.is_empty();
-        let keyrings =
-            fs::read_dir("/etc/apt/trusted.gpg.d").into_iter().flatten().flatten().map(|file| file.path());
-        let mut keyrings = keyrings.chain(["/etc/apt/trusted.gpg".into()]).filter(|_| has_release);
-        let is_found = keyrings.any(|keyring| {
-            self.keyring = Some(keyring);
-            self.plan(&[]).is_ok()
-        });
+        let is_found = has_release
+            && keyring::trusted_by_apt(Path::new("/etc/apt")).any(|keys| {
+                self.keyring = keyring::to_binary(&keys, work).ok();
+                self.plan(&[]).is_ok()
+            });
         is_found.then_some(self)
     }
 

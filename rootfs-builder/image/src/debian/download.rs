@@ -73,8 +73,10 @@ async fn read(client: &Client, url: Url, max_bytes: u64) -> reqwest::Result<Vec<
 }
 
 /// Returns the URL as it may be shown, or left in an image.
-pub(super) fn without_login(url: &str) -> String {
-    let Ok(mut parsed) = Url::parse(url) else { return url.into() };
+pub(super) fn without_login(url: &str) -> Option<String> {
+    let mut parsed = Url::parse(url).ok()?;
     let _ = parsed.set_username("").and_then(|()| parsed.set_password(None));
-    parsed.into()
+    // What is left of a password that has a bare `/`, `?` or `#` would be taken for the path.
+    let has_login = parsed.as_str().contains('@') && !matches!(parsed.scheme(), "file" | "copy");
+    (!has_login).then(|| parsed.into())
 }

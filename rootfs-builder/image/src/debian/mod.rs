@@ -4,6 +4,7 @@ mod archive;
 mod deb;
 mod download;
 pub(crate) mod in_vm;
+mod keyring;
 pub(crate) mod mmdebstrap;
 mod setup;
 

@@ -19,6 +19,7 @@ const MIRROR: &str = r#"
     trap 'gpgconf --kill gpg-agent; rm -rf $GNUPGHOME' EXIT
     gpg -q --batch --passphrase '' --quick-generate-key mirror@example.com ed25519 sign never
     gpg --export >keyring.gpg
+    gpg --export --armor | sed 's/$/\r/' >keyring.asc
     mkdir -p pool dists/trixie/main/binary-amd64
     echo package >pool/a.deb
     package() {
@@ -87,13 +88,19 @@ fn a_bad_signature_a_stale_index_and_a_wrong_hash_are_named() {
     };
     home.configure("debian.mirror = 'http://mirror.test/debian'");
     refuses("HTTP status client error (401");
+    for password in ["sesame/x", "1/sesame"] {
+        home.configure(&format!("debian.mirror = 'http://user:{password}@mirror.test/debian'"));
+        refuses("the mirror is not a URL");
+    }
     let config = "debian.mirror = 'http://user:sesame@mirror.test/debian/'";
     home.configure(config);
     refuses("bad signature: the signature over http://mirror.test/debian/dists/trixie/InRelease");
 
-    home.configure(&format!("{config}\ndebian.keyring = {:?}", mirror.join("keyring.gpg")));
-    // The whole chain holds here, and only the package's contents are wrong.
-    refuses("can't be made into an image");
+    for keyring in ["keyring.asc", "keyring.gpg"] {
+        home.configure(&format!("{config}\ndebian.keyring = {:?}", mirror.join(keyring)));
+        // The whole chain holds here, and only the package's contents are wrong.
+        refuses("can't be made into an image");
+    }
     mirror.sh("echo swapped >pool/a.deb");
     refuses("wrong hash: http://mirror.test/debian/pool/a.deb");
     mirror.sh("printf x | dd of=dists/trixie/main/binary-amd64/Packages.gz seek=20 bs=1 conv=notrunc");

@@ -79,22 +79,22 @@ fn the_interpreter_builds_with_no_tools_keys_or_namespaces() {
     assert_eq!(sandbox.sh("dpkg --audit"), "");
 }
 
-/// Ends the build once its VM is at work, since another test sees that through. Returns what it printed.
-fn until_the_vm_installs(home: &Home) -> String {
-    let create = home.airlock("create").start();
-    eventually("the VM", || home.log_entry("booting a VM").is_some() && !home.vmm_pids().is_empty());
-    home.airlock("shutdown").ok();
-    assert_eq!(home.vmm_pids(), [0; 0]);
-    create.finish().fails(125, IN_A_VM).stderr
-}
-
 fn an_old_keyring_leads_to_the_vm() {
     let home = Home::unprivileged_on(&[OLD_KEYS, SUBORDINATE_IDS].join("\n"));
-    assert!(until_the_vm_installs(&home).contains("This host's mmdebstrap failed"));
+    home.airlock("run -- true")
+        .within_minutes(30)
+        .fails(0, "This host's mmdebstrap failed")
+        .fails(0, IN_A_VM);
 }
 
+/// Other tests see the VM's work through, so this one shuts down in the middle of it.
 fn a_lack_of_user_namespaces_leads_to_the_vm() {
-    until_the_vm_installs(&Home::unprivileged_on(NO_USER_NAMESPACES));
+    let home = Home::unprivileged_on(NO_USER_NAMESPACES);
+    let create = home.airlock("create").start();
+    eventually("the VM", || !home.vmm_pids().is_empty());
+    home.airlock("shutdown").ok();
+    assert_eq!(home.vmm_pids(), [0; 0]);
+    create.finish().fails(125, IN_A_VM);
 }
 
 fn mmdebstrap_serves_a_user_who_can_run_it() {

@@ -117,7 +117,8 @@ fn the_units_start_upgrade_restart_and_pause() {
 
     host.sh("airlock shutdown && airlock ls");
     host.supervisor();
-    host.sh("airlock resume box && dpkg -r airlock && ! pgrep -x 'firecracker|airlock'");
+    host.sh("airlock resume box && systemctl stop airlock && dpkg -r airlock");
+    host.sh("! pgrep -x 'firecracker|airlock'");
 }
 
 fn a_users_own_cgroup_bounds_vms() {
