@@ -15,7 +15,7 @@ COPY --chmod=444 image /image
 
 const BOOT: &str = "
     modprobe kvm-amd && chmod 666 /dev/kvm
-    cgroup=$(mktemp -d /sys/fs/cgroup/workload/host.XXXX) && echo $$ >$cgroup/cgroup.procs
+    cgroup=$(mktemp -d /sys/fs/cgroup/workload/host.XXXX) && chmod 755 $cgroup && echo $$ >$cgroup/cgroup.procs
     exec env -i container=airlock unshare --pid --fork --mount-proc --cgroup sh -c '
         umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && exec /usr/lib/systemd/systemd'";
 
