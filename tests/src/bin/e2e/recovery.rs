@@ -75,7 +75,8 @@ fn memory_from_another_cpu_is_refused_and_the_disk_still_boots() {
     const CHANGE_THE_CPU: &str = r#"
 import sqlite3, sys
 with sqlite3.connect(sys.argv[1]) as records:
-    records.execute('UPDATE records SET json = replace(json, ?, ?)', ('"cpu":"', '"cpu":"another '))
+    for field in ['"cpu":"', '"vendor":"']:
+        records.execute('UPDATE records SET json = replace(json, ?, ?)', (field, field + 'another '))
 "#;
     let home = Home::fresh();
     let sandbox = Sandbox::create_in(&home, "");

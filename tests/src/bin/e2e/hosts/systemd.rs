@@ -10,14 +10,16 @@ ADD systemd.tar /
 COPY --from=base /usr/lib/modules /usr/lib/modules
 COPY firecracker jailer /usr/local/bin/
 COPY airlock.deb /
-COPY --chmod=444 image /image
+COPY --chmod=555 image /image
 ";
 
-const BOOT: &str = "
+/// Only systemd may be in its cgroup, or it could enable no controller below.
+const BOOT: &str = r#"
     modprobe kvm-amd && chmod 666 /dev/kvm
-    cgroup=$(mktemp -d /sys/fs/cgroup/workload/host.XXXX) && chmod 755 $cgroup && echo $$ >$cgroup/cgroup.procs
-    exec env -i container=airlock unshare --pid --fork --mount-proc --cgroup sh -c '
-        umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && exec /usr/lib/systemd/systemd'";
+    cgroup=$(mktemp -d /sys/fs/cgroup/workload/host.XXXX) && chmod 755 $cgroup
+    start='umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && exec /usr/lib/systemd/systemd'
+    exec env -i container=airlock unshare --pid --fork --mount-proc sh -ec "
+        echo 1 >$cgroup/cgroup.procs; exec unshare --cgroup sh -c '$start'""#;
 
 pub fn tests() -> Vec<Test> {
     let has_firecracker = on_path("firecracker").is_some() && on_path("jailer").is_some();
@@ -139,7 +141,8 @@ fn a_users_own_cgroup_bounds_vms() {
     as_user("airlock run -- true").fails(0, outside);
 
     as_user("systemd-run --user --scope airlock restart").ok();
-    assert!(as_user("airlock doctor").ok().contains("each VM has a cgroup for cpu, memory, pids"));
+    let report = as_user("airlock doctor").ok();
+    assert!(report.contains("each VM has a cgroup for cpu, memory, pids"), "{report}");
     assert!(!as_user("airlock create").fails(0, "").stderr.contains("is not used"));
     let settings =
         host.sh(&format!("cd {cgroup}/airlock/*/ && cat cpu.max memory.swap.max && wc -l <cgroup.procs"));
