@@ -53,7 +53,8 @@ pub fn switch_root() -> Result<System> {
     let image = find_device("/sys/block", "ro", "1")?;
     let disk = find_device("/sys/block", "ro", "0")?;
     mount(image, "/image", "erofs", MsFlags::MS_RDONLY, c"")?;
-    mount(disk, "/disk", "ext4", MsFlags::MS_NOATIME, c"noinit_itable")?;
+    // With `discard`, what the guest deletes goes back to the host.
+    mount(disk, "/disk", "ext4", MsFlags::MS_NOATIME, c"noinit_itable,discard")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     mount("trust", "/trust", "tmpfs", NO_SUID_OR_DEV, c"size=16m,mode=755")?;

@@ -185,9 +185,12 @@ pub enum Action {
         sandbox: String,
         checkpoint: Option<String>,
     },
-    /// List, remove, export and import checkpoints
+    /// List, remove, verify, export and import checkpoints
     #[command(subcommand)]
     Snapshot(SnapshotAction),
+    /// Make checkpoints and forks share their blocks, and show the disk's use
+    #[command(subcommand)]
+    Storage(crate::storage::StorageAction),
     /// Change what a sandbox may reach, and see what it tried
     #[command(subcommand)]
     Egress(EgressAction),

@@ -1,9 +1,8 @@
 //! Runs the command that was parsed.
 
-use airlock_client::internal::reply_of;
 use airlock_common::error::{Context, Result};
 use airlock_common::home::Home;
-use airlock_protocol::host::{ForkRequest, Restore, ResumeRequest, RollbackRequest};
+use airlock_protocol::host::{ForkRequest, Restore, RollbackRequest};
 use clap::CommandFactory;
 
 use crate::args::{Action, Cli};
@@ -12,7 +11,7 @@ use crate::flags::{Cold, backend_name};
 use crate::supervisor::{self, RunSupervisor};
 use crate::{
     copy, doctor, egress, exec, forward, nodes, print, processes, sandboxes, secrets, serve, snapshots,
-    templates,
+    storage, templates,
 };
 
 /// Returns the exit code.
@@ -55,18 +54,10 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
         Action::Pause { sandboxes } => {
             return for_each(sandboxes, async |client, id| client.sandbox_unchecked(&id).pause().await).await;
         }
-        Action::Resume { cold, sandboxes } => {
-            let how = Some(restore(cold));
-            return for_each(sandboxes, async |client, sandbox| {
-                let resumed = client.api().resume(ResumeRequest { sandbox, how: how.clone() }).await;
-                reply_of(resumed).inspect(snapshots::warn_of_fallback)
-            })
-            .await;
-        }
+        Action::Resume { cold, sandboxes } => return snapshots::resume(sandboxes, restore(cold)).await,
         Action::Checkpoint { format, name, sandbox } => snapshots::checkpoint(sandbox, name, format).await?,
         Action::Rollback { cold, sandbox, checkpoint } => {
-            let request = RollbackRequest { sandbox, checkpoint, how: Some(restore(cold)) };
-            snapshots::warn_of_fallback(&reply_of(connect().await?.api().rollback(request).await)?);
+            snapshots::roll_back(RollbackRequest { sandbox, checkpoint, how: Some(restore(cold)) }).await?
         }
         Action::Fork { count, cold, no_secrets, source } => {
             let how = Some(restore(cold));
@@ -74,6 +65,7 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
         }
         Action::Diff { format, sandbox, checkpoint } => snapshots::diff(sandbox, checkpoint, format).await?,
         Action::Snapshot(action) => return snapshots::manage(action).await,
+        Action::Storage(action) => storage::manage(action).await?,
         Action::Egress(action) => egress::manage(action).await?,
         Action::Secret(action) => return secrets::manage(action).await,
         Action::Template(action) => return templates::manage(action, backend).await,

@@ -19,6 +19,7 @@ mod serve;
 mod session;
 mod snapshots;
 mod stdio;
+mod storage;
 mod supervisor;
 mod templates;
 mod terminal;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use airlock_client::internal::reply_of;
@@ -19,7 +20,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use crate::client::{connect, for_each};
 use crate::flags::Format;
-use crate::{print, stdio};
+use crate::{print, stdio, storage};
 
 #[derive(Subcommand)]
 pub enum SnapshotAction {
@@ -35,6 +36,12 @@ pub enum SnapshotAction {
     /// Remove checkpoints. What came from them is not affected
     Rm {
         #[arg(required = true, value_name = "CHECKPOINT")]
+        checkpoints: Vec<String>,
+    },
+    /// Read checkpoints in full, and name any file that is damaged
+    Verify {
+        /// [default: all of them]
+        #[arg(value_name = "CHECKPOINT")]
         checkpoints: Vec<String>,
     },
     /// Write a checkpoint and its template as one file, or to stdout with -
@@ -82,6 +89,7 @@ pub async fn checkpoint(sandbox: String, name: Option<String>, format: Format) -
     if !snapshot.quiesced {
         print::note("the guest did not freeze, so this checkpoint is only crash-consistent");
     }
+    storage::advise_after_copy(snapshot.size_bytes);
     if format.json {
         print::json(to_json(&snapshot))
     } else {
@@ -91,15 +99,38 @@ pub async fn checkpoint(sandbox: String, name: Option<String>, format: Format) -
 }
 
 /// A cold boot chooses its back end anew, and these requests report no progress.
-pub fn warn_of_fallback(sandbox: &host::Sandbox) {
+fn warn_of_fallback(sandbox: &host::Sandbox) {
     if !sandbox.fallback_warning.is_empty() {
         print::note(&sandbox.fallback_warning);
     }
 }
 
+fn report_restore(sandbox: &host::Sandbox) {
+    warn_of_fallback(sandbox);
+    storage::advise_after_copy(std::fs::metadata(&sandbox.disk_path).map_or(0, |disk| disk.blocks() * 512));
+}
+
+pub async fn resume(sandboxes: Vec<String>, how: host::Restore) -> Result<u8> {
+    for_each(sandboxes, async |client, sandbox| {
+        let asked = host::SandboxRef { sandbox: sandbox.clone() };
+        if how.cold && reply_of(client.api().inspect(asked).await)?.state == "running" {
+            print::note(format_args!(
+                "{sandbox} is running, so nothing was done; to reboot it, run `airlock pause {sandbox}` first"
+            ));
+        }
+        let resumed = client.api().resume(host::ResumeRequest { sandbox, how: Some(how.clone()) }).await;
+        reply_of(resumed).inspect(warn_of_fallback)
+    })
+    .await
+}
+
+pub async fn roll_back(request: host::RollbackRequest) -> Result<()> {
+    reply_of(connect().await?.api().rollback(request).await).map(|sandbox| report_restore(&sandbox))
+}
+
 pub async fn fork(request: host::ForkRequest) -> Result<()> {
     let children = reply_of(connect().await?.api().fork(request).await)?;
-    children.sandboxes.iter().take(1).for_each(warn_of_fallback);
+    children.sandboxes.iter().take(1).for_each(report_restore);
     children.sandboxes.iter().for_each(|child| print::line(&child.id));
     Ok(())
 }
@@ -140,6 +171,7 @@ pub async fn manage(action: SnapshotAction) -> Result<u8> {
             })
             .await;
         }
+        SnapshotAction::Verify { checkpoints } => return verify(checkpoints).await,
         SnapshotAction::Export { checkpoint, file } => export(checkpoint, &file).await?,
         SnapshotAction::Import { trust, name, file } => {
             import(&file, name.unwrap_or_default(), trust)
@@ -148,6 +180,23 @@ pub async fn manage(action: SnapshotAction) -> Result<u8> {
         }
     }
     Ok(0)
+}
+
+async fn verify(mut checkpoints: Vec<String>) -> Result<u8> {
+    if checkpoints.is_empty() {
+        let all = reply_of(connect().await?.api().list_snapshots(Empty {}).await)?.snapshots;
+        checkpoints.extend(all.into_iter().map(|snapshot| snapshot.id));
+    }
+    for_each(checkpoints, async |client, snapshot| {
+        let request = SnapshotRef { snapshot: snapshot.clone() };
+        if !reply_of(client.api().verify_snapshot(request).await)?.has_checksums {
+            print::note(format_args!(
+                "{snapshot} was saved without checksums, so only its sizes were checked"
+            ));
+        }
+        Ok(())
+    })
+    .await
 }
 
 async fn list(format: Format, quiet: bool) -> Result<()> {

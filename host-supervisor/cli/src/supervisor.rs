@@ -4,6 +4,7 @@ use std::pin::Pin;
 
 use airlock_client::daemon;
 use airlock_client::internal::{Connection, reply_of};
+use airlock_common::block_store::BlockStore;
 use airlock_common::error::{ErrorKind, Result, from_status};
 use airlock_common::home::{Folder, Home};
 use airlock_protocol::guest::Empty;
@@ -55,7 +56,9 @@ pub async fn restart() -> Result<()> {
 pub async fn shutdown(home: &Home) -> Result<()> {
     // VMs outlive a supervisor, and only another can pause them. Its unit can't start it, since that would wait for
     // `airlock-pause.service` to stop, which may be what runs this.
-    if !home.ids(Folder::Vms).is_empty() && daemon::connect(home).await?.is_none() {
+    let store = BlockStore(home);
+    let is_left_open = !home.ids(Folder::Vms).is_empty() || store.is_in_use() && store.is_mounted();
+    if is_left_open && daemon::connect(home).await?.is_none() {
         daemon::start_outside_unit(&own_binary()?, home).await?;
     }
     let Some(stream) = daemon::connect(home).await? else { return Ok(()) };

@@ -11,7 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use airlock_common::error::{Context, Error, Result, error};
-use airlock_common::{config, files};
+use airlock_common::{
+    config, {files, space},
+};
 use airlock_vmm::MEMORY_FILE;
 use object_store::aws::AmazonS3Builder;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
@@ -162,7 +164,7 @@ impl Bucket {
                 tokio::spawn(async move { store.get_ranges(&path, &ranges).await.map_err(failed) })
             };
             for ((pack, chunks), fetching) in batch.iter().zip(batch.iter().map(fetch).collect::<Vec<_>>()) {
-                files::ensure_room(&File::open(folder).context(saving)?, chunks.len() as u64 * CHUNK)
+                space::ensure_room(&File::open(folder).context(saving)?, chunks.len() as u64 * CHUNK)
                     .context(saving)?;
                 for ((Chunk(hash, ..), uses), packed) in chunks.iter().zip(finish(fetching)?) {
                     let data = decompressor

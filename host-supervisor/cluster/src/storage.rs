@@ -14,10 +14,10 @@ use airlock_common::home::{Folder, Home};
 use airlock_common::ids;
 use airlock_common::locks::lock;
 use airlock_common::task::blocking;
-use airlock_core::image;
 use airlock_core::records::{SandboxRecord, SnapshotRecord, TemplateRecord, Upload};
 use airlock_core::remote::{RemoteStorage, UploadGuard, Uploaded};
 use airlock_core::store::Record;
+use airlock_core::{image, integrity};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -178,6 +178,7 @@ impl RemoteStorage for Storage {
 
     async fn fetch_snapshot(&self, manifest: &str, folder: &Path) -> Result<()> {
         self.fetch(folder, async { Ok(manifest.into()) }, |fetched| {
+            integrity::add_checksums(fetched)?;
             airlock_common::files::commit(fetched, folder)
         })
         .await

@@ -149,7 +149,7 @@ impl Refusal {
             | NodeKeysDiffer => ErrorKind::Refused,
             Hung { .. } => ErrorKind::Unavailable,
             TooManyCpus { .. } | SizeOutOfRange { .. } | NotAnExport | SecretNeedsHosts => ErrorKind::Invalid,
-            BuildOutOfMemory(_) | BuildTimedOut(_) => ErrorKind::Exhausted,
+            Stalled { .. } | BuildOutOfMemory(_) | BuildTimedOut(_) => ErrorKind::Exhausted,
         };
         Error::new(kind, self.to_string()).with_refusals([self])
     }

@@ -1,18 +1,20 @@
 //! Large sparse files: copying, merging, hashing and committing them.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, BufReader, IoSliceMut};
+use std::io::{self, BufRead, BufReader, IoSliceMut, Read};
 use std::num::NonZero;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use rustix::fs::{Advice, Mode, OFlags, SeekFrom, copy_file_range, fadvise, ioctl_ficlone, seek};
+use rustix::fs::{Advice, FallocateFlags, Mode, OFlags, SeekFrom, fadvise, fallocate, ioctl_ficlone, seek};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use sha2::{Digest, Sha256};
 
+use crate::space::ensure_room;
+
 pub const PAGE: u64 = 4096;
-const HEADROOM: u64 = 32 << 20;
+const READ_BYTES: u64 = 1 << 20;
 /// The kernel cuts a longer request down to the disk's read-ahead, of which this is the default.
 const READ_AHEAD: u64 = 128 << 10;
 
@@ -30,13 +32,16 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
     }
 }
 
-/// Starts to read a file's first `limit` bytes of data into the page cache, unless its start is there already.
-pub fn prefetch(path: &Path, mut limit: u64) -> io::Result<()> {
+/// Says whether the start of a file's data is in the page cache.
+pub fn is_cached(path: &Path) -> io::Result<bool> {
     let file = File::open(path)?;
     let start = seek(&file, SeekFrom::Data(0))?;
-    if preadv2(&file, &mut [IoSliceMut::new(&mut [0])], start, ReadWriteFlags::NOWAIT) != Err(Errno::AGAIN) {
-        return Ok(());
-    }
+    Ok(preadv2(&file, &mut [IoSliceMut::new(&mut [0])], start, ReadWriteFlags::NOWAIT) != Err(Errno::AGAIN))
+}
+
+/// Starts to read a file's first `limit` bytes of data into the page cache.
+pub fn prefetch(path: &Path, mut limit: u64) -> io::Result<()> {
+    let file = File::open(path)?;
     for range in data_ranges(&file)? {
         let len = (range.end - range.start).min(limit);
         limit -= len;
@@ -47,31 +52,51 @@ pub fn prefetch(path: &Path, mut limit: u64) -> io::Result<()> {
     Ok(())
 }
 
-pub fn copy_range(from: &File, to: &File, range: Range<u64>) -> io::Result<()> {
-    let mut read_at = range.start;
-    let mut write_at = range.start;
-    while read_at < range.end {
-        let len = (range.end - read_at) as usize;
-        if copy_file_range(from, Some(&mut read_at), to, Some(&mut write_at), len)? == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+fn copy_range(from: &File, mut to: &File, range: Range<u64>) -> io::Result<()> {
+    let len = range.end - range.start;
+    seek(from, SeekFrom::Start(range.start))?;
+    seek(to, SeekFrom::Start(range.start))?;
+    if io::copy(&mut from.take(len), &mut to)? == len {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::UnexpectedEof.into())
+    }
+}
+
+/// Passes the bytes in `ranges` to `visit`, a piece at a time, each with its offset.
+pub fn read_ranges(
+    file: &File,
+    ranges: &[Range<u64>],
+    visit: &mut dyn FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut buffer = vec![0; total_len(ranges).min(READ_BYTES) as usize];
+    for range in ranges {
+        for offset in range.clone().step_by(READ_BYTES as usize) {
+            let piece = &mut buffer[..READ_BYTES.min(range.end - offset) as usize];
+            file.read_exact_at(piece, offset)?;
+            visit(offset, piece)?;
         }
     }
     Ok(())
 }
 
-/// Refuses a write that would fill the host's disk, where running guests would meet errors.
-pub fn ensure_room(beside: &File, bytes: u64) -> io::Result<()> {
-    let fits = available(rustix::fs::fstatvfs(beside)?) >= bytes.saturating_add(HEADROOM);
-    if fits { Ok(()) } else { Err(Errno::NOSPC.into()) }
+/// Makes a range read as zeros: by a hole, where the file system has them.
+pub fn punch_hole(file: &File, range: Range<u64>) -> io::Result<()> {
+    match fallocate(
+        file,
+        FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+        range.start,
+        range.end - range.start,
+    ) {
+        Err(Errno::OPNOTSUPP) => {
+            range.step_by(PAGE as usize).try_for_each(|offset| file.write_all_at(&[0; PAGE as usize], offset))
+        }
+        punched => Ok(punched?),
+    }
 }
 
-pub fn free_space(path: &Path) -> io::Result<u64> {
-    Ok(available(rustix::fs::statvfs(path)?))
-}
-
-fn available(space: rustix::fs::StatVfs) -> u64 {
-    // Some file systems report no size at all.
-    if space.f_blocks == 0 { u64::MAX } else { space.f_bavail.saturating_mul(space.f_frsize) }
+pub fn is_zero(page: &[u8]) -> bool {
+    page == &[0; PAGE as usize][..page.len()]
 }
 
 pub fn total_len(ranges: &[Range<u64>]) -> u64 {
@@ -116,10 +141,20 @@ pub fn size_on_disk(folder: &Path) -> u64 {
         .sum()
 }
 
+/// Visits each plain file under a folder. Those that go meanwhile are left out.
+pub fn walk(folder: &Path, visit: &mut dyn FnMut(&Path, &fs::Metadata)) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        match entry.metadata() {
+            Ok(found) if found.is_dir() => walk(&entry.path(), visit),
+            Ok(found) if found.is_file() => visit(&entry.path(), &found),
+            _ => {}
+        }
+    }
+}
+
 /// Writes `data` into a hole, and leaves the hole wherever a whole page is zero.
 pub fn write_sparsely(file: &File, data: &[u8], offset: u64) -> io::Result<()> {
-    let pages: Vec<bool> =
-        data.chunks(PAGE as usize).map(|page| page != &[0; PAGE as usize][..page.len()]).collect();
+    let pages: Vec<bool> = data.chunks(PAGE as usize).map(|page| !is_zero(page)).collect();
     let mut start = 0;
     for run in pages.chunk_by(|a, b| a == b) {
         let end = data.len().min(start + run.len() * PAGE as usize);

@@ -34,7 +34,7 @@ pub enum Folder {
 }
 
 impl Folder {
-    const ALL: [Self; 9] = [
+    pub const ALL: [Self; 9] = [
         Self::Images,
         Self::Boots,
         Self::Cache,
@@ -46,7 +46,7 @@ impl Folder {
         Self::Scratch,
     ];
 
-    fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Images => "images",
             Self::Boots => "boots",
@@ -102,8 +102,9 @@ impl Home {
         }
         fs::set_permissions(&self.0, Permissions::from_mode(0o700)).context(&making)?;
         let lock = File::options().append(true).create(true).open(self.0.join(LOCK)).context(&making)?;
-        for folder in Folder::ALL {
-            fs::create_dir_all(self.folder(folder)).context(&making)?;
+        // A link leads into the block store, which may not be mounted yet.
+        for folder in Folder::ALL.map(|folder| self.folder(folder)).iter().filter(|path| !path.is_symlink()) {
+            fs::create_dir_all(folder).context(&making)?;
         }
         Ok(lock)
     }
@@ -114,6 +115,15 @@ impl Home {
 
     pub fn socket(&self) -> PathBuf {
         self.0.join("airlock.sock")
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.0.join("airlock.db")
+    }
+
+    /// Returns the bytes that sandboxes and snapshots can still take.
+    pub fn free_space(&self) -> std::io::Result<u64> {
+        crate::space::available_at(&self.folder(Folder::Sandboxes))
     }
 
     pub fn folder(&self, folder: Folder) -> PathBuf {

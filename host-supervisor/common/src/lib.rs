@@ -3,9 +3,12 @@
 //! Its items are internal to Airlock, except for those that `airlock-client` re-exports.
 
 pub mod api_level;
+pub mod block_store;
+pub mod checksums;
 pub mod config;
 pub mod crash;
 pub mod error;
+pub mod extents;
 pub mod fence;
 pub mod files;
 pub mod heap;
@@ -19,6 +22,7 @@ pub mod procfs;
 pub mod progress;
 pub mod refusal;
 pub mod socket;
+pub mod space;
 pub mod spawn;
 pub mod task;
 pub mod text;

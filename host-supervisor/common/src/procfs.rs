@@ -24,6 +24,16 @@ pub fn available_memory() -> u64 {
     sum_of("/proc/meminfo", &["MemAvailable"]).unwrap_or(u64::MAX)
 }
 
+/// What the page cache has yet to write, to any disk.
+pub fn dirty_memory() -> u64 {
+    sum_of("/proc/meminfo", &["Dirty", "Writeback"]).unwrap_or(0)
+}
+
+/// The most memory that a process has had resident, and what it has in swap.
+pub fn peak_memory(pid: u32) -> Option<u64> {
+    sum_of(&format!("/proc/{pid}/status"), &["VmHWM", "VmSwap"])
+}
+
 /// The memory that a process shares with no file.
 pub fn private_memory(pid: u32) -> Option<u64> {
     sum_of(&format!("/proc/{pid}/status"), &["RssAnon", "VmSwap"])

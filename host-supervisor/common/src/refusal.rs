@@ -39,6 +39,8 @@ pub enum Refusal {
     Lost { id: String, last_checkpoint: Option<String> },
     #[error("sandbox {id} is hung: {HUNG_CAUSE}")]
     Hung { id: String },
+    #[error("sandbox {id} is stalled: {STALLED_CAUSE}")]
+    Stalled { id: String },
     /// A cold boot from the disk may still work.
     #[error("the saved memory can't be restored")]
     MemoryUnusable,
@@ -73,3 +75,4 @@ pub enum Refusal {
 }
 
 pub const HUNG_CAUSE: &str = "its agent has stopped answering";
+pub const STALLED_CAUSE: &str = "the host's disk is full, and it goes on when there is room";

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use airlock_common::config::{Config, Limits, Quota};
-use airlock_common::error::{Result, error};
+use airlock_common::error::{Error, Result, error};
 use airlock_common::home::Home;
 use airlock_common::locks::lock;
 use airlock_common::units::size;
-use airlock_common::{OPERATOR, files, procfs};
+use airlock_common::{OPERATOR, procfs};
 use airlock_vmm::Machine;
 
 pub const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -119,15 +119,18 @@ impl Drop for Allocation {
 }
 
 pub(crate) fn check_free(home: &Home, limits: &Limits, needs_disk: bool) -> Result<()> {
-    let refusal = if needs_disk && files::free_space(home.path()).is_ok_and(|free| free < limits.free_disk.0)
-    {
-        error!(Exhausted, "the host's disk is full; free some space")
-    } else if procfs::available_memory() < limits.free_memory.0 {
-        error!(Exhausted, "the host's memory is full; pause or remove a sandbox")
-    } else {
-        return Ok(());
-    };
-    Err(refusal.with_retry_after(RETRY_AFTER))
+    if needs_disk && home.free_space().is_ok_and(|free| free < limits.free_disk.0) {
+        return Err(disk_is_full());
+    }
+    if procfs::available_memory() < limits.free_memory.0 {
+        let refusal = error!(Exhausted, "the host's memory is full; pause or remove a sandbox");
+        return Err(refusal.with_retry_after(RETRY_AFTER));
+    }
+    Ok(())
+}
+
+pub(crate) fn disk_is_full() -> Error {
+    error!(Exhausted, "the host's disk is full; free some space").with_retry_after(RETRY_AFTER)
 }
 
 fn check_quota(quota: Quota, total: Usage, wanted: Usage) -> Result<()> {

@@ -12,15 +12,15 @@ use airlock_common::home::{Folder, Home};
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_common::task::BoxFuture;
-use airlock_image::{KERNEL_FILE, MODULES_FILE};
+use airlock_image::{KERNEL_FILE, MODULES_FILE, ROOT_FILE};
 use airlock_vmm::{Backend, Backends, Launch, Source, StartMode, Vm, Vmm, VmmVersion};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use crate::image;
 use crate::live_vm::LiveVm;
 use crate::records::{SaveInfo, Setup};
 use crate::remote::RemoteStorage;
+use crate::{image, integrity};
 
 /// How to bring saved state back.
 #[derive(Clone, Copy, Debug, Default)]
@@ -124,20 +124,26 @@ impl Launcher {
     }
 
     /// Plans a restore of the saved memory in `folder`, unless there is none or `options` ask for a cold boot.
-    /// A cold boot has the current back end and agent, and `setup` is changed to say so.
+    /// A cold boot has the current back end and agent, and `setup` is changed to say so. It fails if a file is
+    /// missing or plainly damaged, so that the caller destroys nothing for a restore that can't work.
     pub(crate) async fn plan(
         &self,
         setup: &mut Setup,
         saved: Option<&SaveInfo>,
         folder: &Path,
+        disk: &Path,
         options: RestoreOptions,
     ) -> Result<StartPlan> {
         self.fetch_image(&setup.image).await?;
         let config = Config::load(&self.home)?;
+        integrity::check_disk(disk, setup.machine)?;
         if let Some(saved) = saved.filter(|_| !options.cold) {
+            integrity::check_image(&self.home, &setup.image, &[ROOT_FILE])?;
+            integrity::check_memory(folder, setup.machine).map_err(memory_unusable)?;
             let vmm = self.backends.compatible_with(&saved.build, &self.home, &config).await;
             return Ok(StartPlan::from_memory(vmm.map_err(memory_unusable)?, folder));
         }
+        integrity::check_image(&self.home, &setup.image, &image::FILES)?;
         let vmm = self.vmm(options.backend, &config, &Progress::silent()).await?;
         setup.backend = vmm.build.backend;
         setup.agent = self.agent_version().into();

@@ -4,9 +4,9 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | [`records`], [`store`], [`remote`], [`layout`], [`image`] | What is stored, and where |
+//! | [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
 //! | [`guest`], `live_vm`, [`launcher`] | One VM and its agent |
-//! | [`admission`], [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
+//! | [`admission`], `disk_guard`, [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
 //! | [`snapshot`], [`template`], `pool` | What sandboxes start from |
 //! | [`sandbox`] | One task for each sandbox |
 //! | [`supervisor`] | All of this host's sandboxes, as the operator sees them |
@@ -14,12 +14,14 @@
 
 pub mod admission;
 pub mod cluster;
+mod disk_guard;
 #[cfg(test)]
 mod fixtures;
 #[cfg(test)]
 mod format_tests;
 pub mod guest;
 pub mod image;
+pub mod integrity;
 pub mod keys;
 pub mod launcher;
 pub mod layout;

@@ -40,12 +40,17 @@ impl LiveVm {
         egress: &Arc<Egress>,
         adopted: bool,
     ) -> Result<()> {
-        let identity = Some(guest::identity(&record.id, &record.machine_id, egress.ca_certificate()));
-        let wake = WakeRequest { identity, adopted, ..WakeRequest::default() };
-        let woken = self.vm.while_alive(self.guest.wake(wake, BOOT_DEADLINE)).await;
+        let woken = self.wake_as(record, egress, adopted).await;
         // Until the link is up, the guest's packets wait in its device.
         self.connect(egress, names_path(home, record));
         woken
+    }
+
+    /// Does all of [`Self::bind`] that nothing outside the VM can notice.
+    pub async fn wake_as(&self, record: &SandboxRecord, egress: &Egress, adopted: bool) -> Result<()> {
+        let identity = Some(guest::identity(&record.id, &record.machine_id, egress.ca_certificate()));
+        let wake = WakeRequest { identity, adopted, ..WakeRequest::default() };
+        self.vm.while_alive(self.guest.wake(wake, BOOT_DEADLINE)).await.inspect(|()| self.vm.mark_awake())
     }
 
     pub fn connect(&mut self, egress: &Arc<Egress>, names: PathBuf) {

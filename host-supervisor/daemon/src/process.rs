@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use airlock_client::daemon::{HANDOVER_DEADLINE, connect, stop};
 use airlock_cluster::{Connection, LocalNode};
+use airlock_common::block_store::BlockStore;
 use airlock_common::config::Config;
 use airlock_common::error::{Context, Result, error};
 use airlock_common::home::Home;
@@ -16,6 +17,7 @@ use airlock_core::store::Store;
 use airlock_core::supervisor::Supervisor;
 use airlock_protocol::DESCRIPTORS;
 use airlock_protocol::host::supervisor_server::SupervisorServer;
+use airlock_vmm::Vm;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -41,18 +43,32 @@ async fn supervise(home: Home, replace: bool, agent: &'static [u8]) -> Result<()
         return Ok(());
     }
     let log = log::start(&home).context("opening the supervisor's log")?;
-    // The store comes first, so that a home from a newer release is refused before anything is written to it.
-    let store = Store::open(&home)?;
-    let cluster = Connection::open(&home)?;
+    let block_store = BlockStore(&home);
+    let opened = block_store.open(|| Vm::any_runs(&home));
+    let served = async {
+        opened?;
+        run_locked(&home, &log, agent).await
+    }
+    .await;
+    block_store.close();
+    // The lock goes with the process, once all its threads have stopped.
+    std::mem::forget(lock);
+    served
+}
+
+async fn run_locked(home: &Home, log: &File, agent: &'static [u8]) -> Result<()> {
+    // The records come first, so that a home from a newer release is refused before anything is written to it.
+    let store = Store::open(home)?;
+    let cluster = Connection::open(home)?;
     let supervisor =
         Supervisor::open(home.clone(), store, agent, cluster.as_ref().map(Connection::remote)).await?;
     let node = cluster.map(|cluster| cluster.join(supervisor.clone(), advice));
     // Commands that need the config say what is wrong with it, and the others still work.
-    if let Some(address) = Config::load(&home).unwrap_or_default().monitor.listen {
+    if let Some(address) = Config::load(home).unwrap_or_default().monitor.listen {
         monitor_http::start(supervisor.clone(), address).await?;
     }
-    let listener = listen(&home).context(format_args!("listening on {}", home.socket().display()))?;
-    rustix::stdio::dup2_stderr(&log).context("leaving the terminal")?;
+    let listener = listen(home).context(format_args!("listening on {}", home.socket().display()))?;
+    rustix::stdio::dup2_stderr(log).context("leaving the terminal")?;
     tracing::info!(pid = std::process::id(), "supervisor {} is ready", env!("CARGO_PKG_VERSION"));
     // This does nothing outside a systemd unit.
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
@@ -60,8 +76,6 @@ async fn supervise(home: Home, replace: bool, agent: &'static [u8]) -> Result<()
     let served = serve(supervisor.clone(), node, listener).await;
     let _ = fs::remove_file(home.socket());
     supervisor.prepare_to_exit().await;
-    // The lock goes with the process, once all its threads have stopped.
-    std::mem::forget(lock);
     served
 }
 

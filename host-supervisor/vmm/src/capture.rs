@@ -6,19 +6,25 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use airlock_common::files;
+use airlock_common::checksums::{self, Summed, Table};
+use airlock_common::files::{self, PAGE};
+use airlock_common::space;
 
 pub const MEMORY_FILE: &str = "memory";
 pub const STATE_FILE: &str = "state";
 const MAX_STATE_BYTES: u64 = 1 << 20;
+/// The free space is checked once for this many bytes.
+const ROOM_STEP: u64 = 16 << 20;
 
 pub struct Capture {
     pub(crate) state: Vec<u8>,
     /// This file holds the guest's memory in the ranges of `changed`.
     pub(crate) pages: File,
     pub(crate) changed: Vec<Range<u64>>,
+    /// The guest has given these up, so they may hold anything.
+    pub(crate) freed: Vec<Range<u64>>,
     /// This memory file holds all the other pages. Without one, they are zero.
-    pub(crate) base: Option<File>,
+    pub(crate) base: Option<Summed>,
     pub(crate) memory_bytes: u64,
 }
 
@@ -29,50 +35,87 @@ pub(crate) fn read_state(file: impl Read) -> io::Result<Vec<u8>> {
     if state.len() as u64 == MAX_STATE_BYTES { Err(io::Error::other("it is too large")) } else { Ok(state) }
 }
 
+#[derive(PartialEq)]
+enum Update {
+    Keep,
+    Write,
+    Punch,
+}
+
 impl Capture {
-    /// Writes new files that no VMM has ever had open, so they are safe to share.
+    /// Writes new files that no VMM has ever had open, so they are safe to share. Each gets its checksums.
     pub fn write_into(self, folder: &Path) -> io::Result<()> {
         fs::write(folder.join(STATE_FILE), &self.state)?;
+        checksums::write(&folder.join(STATE_FILE), None)?;
         let path = folder.join(MEMORY_FILE);
-        let clamp = |range: Range<u64>| range.start.min(self.memory_bytes)..range.end.min(self.memory_bytes);
-        let changed: Vec<Range<u64>> = self.changed.into_iter().map(clamp).collect();
-        // A booted VM's base is one hole. Going without it lets pages of zeros stay holes.
-        if let Some(base) =
-            self.base.filter(|base| !files::data_ranges(base).is_ok_and(|data| data.is_empty()))
-        {
-            let memory = files::clone_open(&base, &path)?;
-            files::ensure_room(&memory, files::total_len(&changed))?;
-            // A changed page of zeros must still replace the base's.
-            return changed.into_iter().try_for_each(|range| files::copy_range(&self.pages, &memory, range));
-        }
-        let memory = File::create_new(path)?;
+        let (memory, mut sums) = match &self.base {
+            Some(base) => (files::clone_open(&base.file, &path)?, base.inherit(&path)?),
+            None => (File::create_new(&path)?, Table::create(&path, self.memory_bytes)?),
+        };
         memory.set_len(self.memory_bytes)?;
-        let mut buffer = vec![0; 1 << 20];
-        for range in changed {
-            for offset in range.clone().step_by(buffer.len()) {
-                let len = buffer.len().min((range.end - offset) as usize);
-                self.pages.read_exact_at(&mut buffer[..len], offset)?;
-                files::ensure_room(&memory, len as u64)?;
-                files::write_sparsely(&memory, &buffer[..len], offset)?;
-            }
+        for range in &self.freed {
+            files::punch_hole(&memory, range.clone())?;
+            range.clone().step_by(PAGE as usize).try_for_each(|offset| sums.set(offset, 0).map(drop))?;
         }
-        Ok(())
+        self.merge(&memory, &mut sums)?;
+        sums.flush()
+    }
+
+    /// Writes only the pages that really differ, so that the rest stay shared with the base.
+    fn merge(&self, memory: &File, sums: &mut Table) -> io::Result<()> {
+        let to_pages = |range: &Range<u64>| {
+            let end = range.end.min(self.memory_bytes).next_multiple_of(PAGE);
+            range.start.min(end) / PAGE * PAGE..end
+        };
+        let changed: Vec<Range<u64>> = self.changed.iter().map(to_pages).collect();
+        let mut room = 0;
+        files::read_ranges(&self.pages, &changed, &mut |offset, data| {
+            let decide = |(offset, page)| {
+                let sum = checksums::of_page(page);
+                Ok(match sums.set(offset, sum)? {
+                    false => Update::Keep,
+                    true if sum == 0 => Update::Punch,
+                    true => Update::Write,
+                })
+            };
+            let updates = checksums::pages(offset, data).map(decide).collect::<io::Result<Vec<_>>>()?;
+            let mut start = 0;
+            for run in updates.chunk_by(|a, b| a == b) {
+                let len = run.len() as u64 * PAGE;
+                match run[0] {
+                    Update::Keep => {}
+                    Update::Punch => files::punch_hole(memory, offset + start..offset + start + len)?,
+                    Update::Write => {
+                        if room < len {
+                            space::ensure_room(memory, ROOM_STEP)?;
+                            room = ROOM_STEP;
+                        }
+                        room -= len;
+                        memory.write_all_at(&data[start as usize..][..len as usize], offset + start)?;
+                    }
+                }
+                start += len;
+            }
+            Ok(())
+        })
     }
 }
 
 #[test]
-fn changed_zeros_replace_the_base_and_holes_do_not() {
+fn zeroed_and_freed_pages_become_holes_and_the_rest_of_the_base_stays() {
     let folder = tempfile::tempdir().unwrap();
     let base = folder.path().join("base");
-    fs::write(&base, [7; 3 * 4096]).unwrap();
+    let memory = folder.path().join(MEMORY_FILE);
+    fs::write(&base, [7; 5 * 4096]).unwrap();
     let pages = tempfile::tempfile_in(folder.path()).unwrap();
-    pages.write_all_at(&[0; 4096], 4096).unwrap();
+    pages.write_all_at(&[[0; 4096], [8; 4096]].concat(), PAGE).unwrap();
     let changed = files::data_ranges(&pages).unwrap();
-    Capture { state: vec![], pages, changed, base: File::open(base).ok(), memory_bytes: 3 * 4096 }
+    let freed = Vec::from_iter(Some(3 * PAGE..4 * PAGE));
+    Capture { state: vec![], pages, changed, freed, base: Summed::open(&base).ok(), memory_bytes: 5 * PAGE }
         .write_into(folder.path())
         .unwrap();
-    assert_eq!(
-        fs::read(folder.path().join(MEMORY_FILE)).unwrap(),
-        [[7; 4096], [0; 4096], [7; 4096]].concat()
-    );
+    assert_eq!(fs::read(&memory).unwrap(), [7, 0, 8, 0, 7].map(|byte| [byte; 4096]).concat());
+    let written = Summed::open(&memory).unwrap();
+    assert_eq!(files::total_len(&files::data_ranges(&written.file).unwrap()), 3 * PAGE);
+    assert!(written.verify().unwrap());
 }

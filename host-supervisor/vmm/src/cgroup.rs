@@ -53,6 +53,9 @@ impl Folder {
 
     /// Prepares the folder, and fails with the reason if this process could not move a VMM into it.
     fn check_as_parent(&self) -> Result<(), String> {
+        if self.controllers.is_empty() {
+            return Err("it has no controller for cpu, memory or pids; delegate them to it".into());
+        }
         let is_writable = |path: &Path| access(path, Access::WRITE_OK).map_err(io::Error::from);
         self.prepare_as_parent().and_then(|()| is_writable(&self.path)).map_err(|error| {
             format!("it must be this user's and hold no process of its own, and preparing it failed: {error}")

@@ -8,8 +8,10 @@ use crate::cgroup::Cgroup;
 use crate::machine::Machine;
 use crate::version::VmmVersion;
 
-/// This hard link names the memory file that the VM's next diff is taken against.
+/// This hard link names the memory file that the VMM tells its changes from.
 const BASE_FILE: &str = "base";
+/// QEMU's base never changes, so this one names the memory file of its last snapshot.
+const LAST_FILE: &str = "last";
 
 /// This is a stored format, so its field names must not change.
 #[derive(Clone, Serialize, Deserialize)]
@@ -27,5 +29,9 @@ pub struct VmMetadata {
 impl VmMetadata {
     pub(crate) fn base(&self) -> PathBuf {
         self.folder.join(BASE_FILE)
+    }
+
+    pub(crate) fn last(&self) -> PathBuf {
+        self.folder.join(LAST_FILE)
     }
 }

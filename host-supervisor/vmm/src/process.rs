@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use airlock_protocol::readiness;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
@@ -13,8 +14,11 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::spawn::{self, Preparation};
+use crate::stall;
 
 const PID_FILE: &str = "pid";
+/// A process that waits on a dead disk can't be killed. It runs none of its own code again, though.
+const KILL_DEADLINE: Duration = Duration::from_secs(60);
 
 pub struct Process {
     pub pid: u32,
@@ -68,6 +72,10 @@ impl Process {
         Ok(Self { pid, pidfd: readiness::watch(pidfd, Interest::READABLE)?.into() })
     }
 
+    pub fn join_stalls(&self, is_adopted: bool) -> stall::Member {
+        stall::Member::new(self.pidfd.clone(), is_adopted)
+    }
+
     pub fn kill_switch(&self) -> KillSwitch {
         KillSwitch(Arc::downgrade(&self.pidfd))
     }
@@ -87,7 +95,9 @@ impl Process {
 
     pub async fn kill(&self) {
         self.kill_switch().trigger();
-        let _ = self.pidfd.readable().await;
+        if tokio::time::timeout(KILL_DEADLINE, self.pidfd.readable()).await.is_err() {
+            tracing::warn!(pid = self.pid, "a VMM was killed, but has not ended");
+        }
         self.status(WaitIdOptions::empty());
     }
 

@@ -1,7 +1,10 @@
 //! Identifies a VMM, since a snapshot loads only on one like the one that saved it.
 
 use std::fmt;
+use std::io::{self, Read};
 use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use airlock_common::error::{Context, Result, error};
 use serde::{Deserialize, Serialize};
@@ -10,6 +13,7 @@ use crate::cpu;
 
 /// Raise this whenever a back end's devices or kernel arguments change, since snapshots bake them in.
 const DEVICE_SET: u32 = 1;
+const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -98,14 +102,26 @@ pub fn release_of(version: &str) -> &str {
 
 /// Runs `binary` with `flag`, and returns the first word that begins with a digit, or with `v` and a digit.
 pub fn ask_version(binary: &Path, flag: &str) -> Result<String> {
-    let output = std::process::Command::new(binary).arg(flag).output();
-    let output = output.context(format_args!("running {}", binary.display()))?;
-    let text = String::from_utf8_lossy(&output.stdout);
+    let output = output_of(binary, flag).context(format_args!("running {}", binary.display()))?;
+    let text = String::from_utf8_lossy(&output);
     let mut words = text.split_whitespace().map(|word| word.trim_start_matches('v'));
     let version = words.find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
     version.map(String::from).ok_or_else(|| {
         error!(Refused, "{} {flag} gave no version; is it the right program?", binary.display())
     })
+}
+
+fn output_of(binary: &Path, flag: &str) -> io::Result<Vec<u8>> {
+    let (reader, writer) = std::os::unix::net::UnixStream::pair()?;
+    reader.set_read_timeout(Some(ANSWER_DEADLINE))?;
+    let stdout = std::os::fd::OwnedFd::from(writer);
+    let mut child =
+        Command::new(binary).arg(flag).stdin(Stdio::null()).stdout(stdout).stderr(Stdio::null()).spawn()?;
+    let mut output = Vec::new();
+    let read = reader.take(4096).read_to_end(&mut output);
+    let _ = child.kill();
+    child.wait()?;
+    read.map(|_| output).map_err(|_| io::Error::other("it did not answer"))
 }
 
 pub fn is_before(version: &str, other: &str) -> bool {

@@ -8,8 +8,9 @@ use airlock_common::error::{Context, Result, error};
 use airlock_common::home::{Folder, Home};
 use airlock_common::link::Dialer;
 use airlock_common::task::blocking;
-use airlock_common::{files, ids};
+use airlock_common::{checksums, files, ids};
 use airlock_protocol::{CONTROL_PORT, net};
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::capture::{Capture, MEMORY_FILE};
@@ -20,19 +21,19 @@ use crate::launch::{Launch, Source, StartMode};
 use crate::metadata::VmMetadata;
 use crate::process::{KillSwitch, Process};
 use crate::version::Backend;
-use crate::{firecracker, qemu};
+use crate::{firecracker, prefetch, qemu, stall};
 
 const METADATA_FILE: &str = "vm.json";
 /// This is long enough to write out a large guest's memory on a slow disk.
 const VMM_TIMEOUT: Duration = Duration::from_secs(600);
-/// This much of a snapshot is read ahead of the guest's page faults. The rest is read on demand.
-const PREFETCH_BYTES: u64 = 512 << 20;
 
 /// Dropping this leaves the VM running, as the supervisor's death would. [`Vm::destroy`] ends it.
 pub struct Vm {
     pub metadata: VmMetadata,
     process: Process,
+    stall: stall::Member,
     console: Console,
+    is_awake: watch::Sender<bool>,
     _uid: Option<Uid>,
     /// This task moves the VMM into its cgroup while it loads. The process is not reaped before the task
     /// ends, so its pid can't be reused meanwhile.
@@ -91,7 +92,7 @@ impl Vm {
         fs::write(folder.join(METADATA_FILE), serde_json::to_vec(&metadata).context(preparing)?)
             .context(preparing)?;
         match &launch.source {
-            Source::Snapshot(snapshot) => fs::hard_link(snapshot.join(MEMORY_FILE), metadata.base()),
+            Source::Snapshot(snapshot) => checksums::link(&snapshot.join(MEMORY_FILE), &metadata.base()),
             Source::Boot { .. } => {
                 fs::File::create_new(metadata.base()).and_then(|file| file.set_len(machine.memory_bytes))
             }
@@ -110,9 +111,9 @@ impl Vm {
         command.stdout(output.try_clone().context(preparing)?).stderr(output);
         let process = Process::spawn(command, preparation, folder)
             .context(format_args!("starting {}", vmm.binary.display()))?;
+        let is_awake = watch::Sender::new(false);
         if let Source::Snapshot(_) = launch.source {
-            let memory = metadata.base();
-            tokio::task::spawn_blocking(move || files::prefetch(&memory, PREFETCH_BYTES));
+            tokio::spawn(prefetch::run(metadata.base(), is_awake.subscribe()));
         }
         let vm = metadata.clone();
         let pid = process.pid;
@@ -126,7 +127,8 @@ impl Vm {
                 }
             })
         });
-        Ok(Self { metadata, process, console, _uid: uid, cgroup_move: Some(cgroup_move) })
+        let stall = process.join_stalls(false);
+        Ok(Self { metadata, process, stall, console, is_awake, _uid: uid, cgroup_move: Some(cgroup_move) })
     }
 
     /// Takes over a VM that an earlier supervisor left, if it still runs.
@@ -150,11 +152,29 @@ impl Vm {
             metadata.cgroup.add_timer_thread(process.pid);
         }
         let _uid = metadata.uid.map(Uid::adopt);
-        Some(Self { metadata: VmMetadata { folder, ..metadata }, process, console, _uid, cgroup_move: None })
+        let stall = process.join_stalls(true);
+        Some(Self {
+            metadata: VmMetadata { folder, ..metadata },
+            process,
+            stall,
+            console,
+            is_awake: watch::Sender::new(true),
+            _uid,
+            cgroup_move: None,
+        })
+    }
+
+    pub fn any_runs(home: &Home) -> bool {
+        home.ids(Folder::Vms).iter().any(|id| Process::find(&home.entry(Folder::Vms, id), id).is_some())
     }
 
     pub fn kill_switch(&self) -> KillSwitch {
         self.process.kill_switch()
+    }
+
+    /// Notes that the guest has answered, so that the rest of its memory may be read ahead.
+    pub fn mark_awake(&self) {
+        self.is_awake.send_replace(true);
     }
 
     pub async fn raise_priority(&mut self) {
@@ -212,6 +232,7 @@ impl Vm {
 
     /// Runs `work` unless the VM ends first. Any error shows the end of the console.
     pub async fn while_alive<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let _exemption = self.stall.exempt();
         let outcome = tokio::select! {
             outcome = work => outcome,
             cause = self.exit_cause() => Err(error!(Unavailable, "{cause}")),
@@ -236,6 +257,13 @@ impl Vm {
         }
     }
 
+    /// QEMU stops a guest whose write finds the host's disk full. This lets it try again.
+    pub async fn retry_writes(&self) {
+        if self.metadata.build.backend == Backend::Qemu {
+            let _ = qemu::resume(&self.metadata).await;
+        }
+    }
+
     /// Call this before [`Self::resume`] if the VM was adopted, or its capture failed.
     pub async fn recover(&self) -> Result<()> {
         match self.metadata.build.backend {
@@ -246,10 +274,12 @@ impl Vm {
 
     /// Makes `snapshot` the base of the next diff. The last capture must have been written into it in full.
     pub fn count_changes_from(&self, snapshot: &Path) {
-        // QEMU always diffs against the file that it mapped. If this fails, the next capture is a full one.
-        if self.metadata.build.backend == Backend::Firecracker {
-            let _ = fs::hard_link(snapshot.join(MEMORY_FILE), self.metadata.base());
-        }
+        let link = match self.metadata.build.backend {
+            Backend::Firecracker => self.metadata.base(),
+            Backend::Qemu => self.metadata.last(),
+        };
+        // If this fails, the next snapshot only costs more.
+        let _ = checksums::link(&snapshot.join(MEMORY_FILE), &link);
     }
 
     pub async fn destroy(mut self) {

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use airlock_client::internal::{Connection, reply_of};
 use airlock_client::{Client, Command, Sandbox, SandboxOptions};
+use airlock_common::block_store::BlockStore;
 use airlock_common::config::{BackendChoice, Config};
 use airlock_common::error::{Context, Result, error};
 use airlock_common::home::{Folder, Home};
@@ -36,7 +37,11 @@ type Findings = Vec<(&'static str, Finding)>;
 pub async fn run(home: &Home, backend: Option<BackendChoice>) -> Findings {
     let mut findings = Vec::new();
     let outcome = async {
-        let inner = Home::at(&home.path().join(FOLDER))?;
+        // The links to the images need one file system, and the supervisor mounts the store.
+        connect(home).await?;
+        let store = BlockStore(home);
+        let inner =
+            Home::at(&if store.is_in_use() { store.root() } else { home.path().into() }.join(FOLDER))?;
         let lock = fs::File::open(home.path()).context("opening AIRLOCK_HOME")?;
         lock.try_lock().map_err(|_| error!(Refused, "another `doctor --full` is running"))?;
         // A run that was killed may have left one.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use airlock_client::daemon;
 use airlock_client::internal::{Connection, reply_of};
+use airlock_common::block_store::BlockStore;
 use airlock_common::config::{BackendChoice, Config};
 use airlock_common::error::{Context, Result};
 use airlock_common::home::Home;
@@ -17,7 +18,7 @@ use airlock_vmm::{self as vmm, Backends, Finding, to_message};
 use serde_json::{Value, json};
 
 use crate::flags::{Format, backend_name};
-use crate::print;
+use crate::{print, storage};
 
 const SUPERVISOR_DEADLINE: Duration = Duration::from_secs(90);
 
@@ -72,14 +73,29 @@ async fn examine(home: &Home, config: &Config, backend: Option<BackendChoice>) -
         Some(findings) => findings,
         None => {
             let choice = backend.unwrap_or(config.backend);
-            vmm::examine(&Backends::default(), home, config, choice)
-                .await?
-                .into_iter()
-                .map(to_message)
-                .collect()
+            examine_here(home, config, choice).await?.into_iter().map(to_message).collect()
         }
     };
     Ok([to_message(("supervisor", supervisor))].into_iter().chain(findings).collect())
+}
+
+/// The trial VM needs the block store, if the home has one. The lock keeps a new supervisor from losing it.
+async fn examine_here(
+    home: &Home,
+    config: &Config,
+    choice: BackendChoice,
+) -> Result<Vec<(&'static str, Finding)>> {
+    let store = BlockStore(home);
+    let lock =
+        store.is_in_use().then(|| home.prepare().ok()).flatten().filter(|lock| lock.try_lock().is_ok());
+    if let Some(Err(error)) = lock.as_ref().map(|_| store.mount()) {
+        return Ok(vec![("store", Finding::Bad(error.to_string()))]);
+    }
+    let findings = vmm::examine(&Backends::default(), home, config, choice).await;
+    if lock.is_some() {
+        store.close();
+    }
+    findings
 }
 
 async fn ask_supervisor(home: &Home, backend: Option<BackendChoice>) -> Result<Option<Vec<host::Finding>>> {
@@ -106,10 +122,19 @@ fn space(home: &Home) -> Finding {
 }
 
 fn reflinks(home: &Home) -> Finding {
+    let store = BlockStore(home);
     match airlock_common::files::has_reflinks(home.path()) {
         Ok(true) => Finding::Good("a checkpoint costs only what has changed".into()),
-        _ => Finding::Warning(
-            "none here, so a checkpoint or fork copies the written part of the disk while the sandbox is stopped; put AIRLOCK_HOME on XFS or btrfs".into(),
+        _ if store.is_in_use() => {
+            Finding::Good("by the block store, a checkpoint costs only what has changed".into())
+        }
+        _ if store.is_wanted() => Finding::Warning(
+            "none yet; the first supervisor makes a block store for them, given mkfs.xfs and loop devices"
+                .into(),
         ),
+        _ => Finding::Warning(format!(
+            "none here, so each checkpoint and fork copies its disk; {}",
+            storage::ADVICE
+        )),
     }
 }

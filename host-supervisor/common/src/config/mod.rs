@@ -27,6 +27,7 @@ pub struct Config {
     pub egress: Egress,
     pub registry: Registry,
     pub pool: Pool,
+    pub storage: Storage,
     pub limits: Limits,
     /// These are by owner. Each key that an owner's table lacks comes from the one named `default`.
     pub quota: BTreeMap<String, Quota>,
@@ -91,6 +92,19 @@ pub struct Pool {
 impl Default for Pool {
     fn default() -> Self {
         Self { memory: Bytes(GIB), spares: 16, idle: Time(Duration::from_secs(300)) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Storage {
+    /// Root's new home gets a block store by itself, unless it has reflinks.
+    pub auto_init: bool,
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Self { auto_init: true }
     }
 }
 

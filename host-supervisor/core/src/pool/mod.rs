@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 use airlock_common::config::Config;
 use airlock_common::home::Home;
 use airlock_common::locks::lock;
-use airlock_common::{files, procfs};
+use airlock_common::procfs;
 use airlock_egress::Gateway;
 use tokio::sync::{MutexGuard, Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -154,6 +154,6 @@ impl Pool {
     /// A spare never takes what would have admitted a sandbox.
     fn host_has_room(&self, config: &Config) -> bool {
         procfs::available_memory() / 2 > config.limits.free_memory.0
-            && files::free_space(self.home.path()).is_ok_and(|free| free / 2 > config.limits.free_disk.0)
+            && self.home.free_space().is_ok_and(|free| free / 2 > config.limits.free_disk.0)
     }
 }

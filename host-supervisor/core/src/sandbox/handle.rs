@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use airlock_common::error::{Result, error};
 use airlock_common::ids::Named;
+use airlock_common::refusal::Refusal;
 use airlock_common::units;
 use airlock_egress::{Egress, Rules};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -13,6 +14,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::request::{Envelope, Reply, Request};
 use super::task::{Dependencies, Initial, SandboxTask};
 use super::view::{GuestAccess, View, not_running, removed};
+use crate::admission::RETRY_AFTER;
+use crate::disk_guard::DiskGuard;
 use crate::guest::Guest;
 use crate::records::SandboxRecord;
 use crate::snapshot::Snapshot;
@@ -26,6 +29,7 @@ pub struct Sandbox {
     id: String,
     name: String,
     pub egress: Arc<Egress>,
+    disk_guard: Arc<DiskGuard>,
     requests: mpsc::Sender<Envelope>,
     view: watch::Receiver<View>,
     access: watch::Sender<GuestAccess>,
@@ -40,6 +44,7 @@ impl Sandbox {
             id: task.record.id.clone(),
             name: task.record.name.clone(),
             egress: task.egress.clone(),
+            disk_guard: task.deps.disk_guard.clone(),
             requests,
             view: task.view.subscribe(),
             access: task.access.clone(),
@@ -107,9 +112,19 @@ impl Sandbox {
         self.send(Request::Snapshot(keep_as)).await?.ok_or_else(|| error!(Other, "no snapshot was taken"))
     }
 
+    /// Requests that are under way wait out a stall, but a new one is told of it.
+    fn check_not_stalled(&self) -> Result<()> {
+        let is_stalled = self.view.borrow().is_stalled;
+        if is_stalled && self.disk_guard.is_full() {
+            return Err(Refusal::Stalled { id: self.id.clone() }.into_error().with_retry_after(RETRY_AFTER));
+        }
+        Ok(())
+    }
+
     /// Returns the guest, woken if it is only idle. It won't idle again while the result is held.
     pub async fn guest(&self) -> Result<GuestHandle> {
         self.egress.check_fence()?;
+        self.check_not_stalled()?;
         self.access.send_modify(|access| access.users += 1);
         let in_use = UseGuard(self.access.clone());
         loop {
@@ -123,6 +138,7 @@ impl Sandbox {
 
     /// Returns the guest for monitoring, which must neither wake it nor keep it awake.
     pub async fn guest_if_awake(&self) -> Result<GuestHandle> {
+        self.check_not_stalled()?;
         let mut access = self.access.subscribe();
         loop {
             let guest = access.borrow_and_update().guest.clone();

@@ -9,6 +9,7 @@ use airlock_vmm::{MEMORY_FILE, STATE_FILE};
 use tokio::task::block_in_place;
 
 use super::task::SandboxTask;
+use crate::integrity;
 use crate::layout::{DISK_FILE, NAMES_FILE, disk_path, names_path};
 use crate::records::{SandboxRecord, SaveInfo, State, Upload};
 use crate::remote::{UploadGuard, Uploaded};
@@ -26,6 +27,8 @@ impl SandboxTask {
         let Some(storage) = self.deps.storage.as_ref().filter(|_| next.placement.is_some()) else {
             return Ok(None);
         };
+        // Damage that reached the bucket would get good checksums there.
+        block_in_place(|| memory.map(integrity::verify_folder).transpose())?;
         let mut files = vec![(DISK_FILE, disk.to_owned())];
         files.extend(
             memory
@@ -75,6 +78,7 @@ impl SandboxTask {
             fs::rename(scratch.path().join(DISK_FILE), disk_path(&deps.home, &next))?;
             let _ = fs::rename(scratch.path().join(NAMES_FILE), names_path(&deps.home, &next));
             if let State::Paused { folder: Some(memory), .. } = &next.state {
+                integrity::add_checksums(scratch.path())?;
                 files::commit(scratch.path(), &self.folder().join(memory))?;
             }
             disk_path(&deps.home, &next).ancestors().take(3).try_for_each(files::sync)

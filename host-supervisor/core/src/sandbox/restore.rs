@@ -1,7 +1,7 @@
 //! Resumes and rollbacks. Until the record has changed, a failure leaves the sandbox as it was.
 
 use airlock_common::config::Config;
-use airlock_common::error::{Context, Result, error};
+use airlock_common::error::{Context, Error, Result, error};
 use airlock_common::{crash, files, ids, units};
 use airlock_egress::names;
 use airlock_vmm::StartMode;
@@ -11,6 +11,7 @@ use super::task::SandboxTask;
 use super::view::not_running;
 use crate::launcher::{RestoreOptions, StartPlan, memory_unusable};
 use crate::layout::{DISK_FILE, disk_path, names_path, remove_stale_files};
+use crate::live_vm::LiveVm;
 use crate::records::{SandboxRecord, Setup, State};
 use crate::snapshot::Snapshot;
 
@@ -21,14 +22,15 @@ impl SandboxTask {
             State::Paused { saved, folder: Some(folder), .. } => (Some(saved), self.folder().join(folder)),
             _ => (None, self.folder()),
         };
-        let plan = self.deps.launcher.plan(&mut next.setup, saved, &folder, options).await?;
+        let disk = disk_path(&self.deps.home, &next);
+        let plan = self.deps.launcher.plan(&mut next.setup, saved, &folder, &disk, options).await?;
         self.allocation.claim(&self.deps.home, &Config::load(&self.deps.home)?, next.setup.machine)?;
         if plan.is_cold() && saved.is_some() {
             // A boot writes to the disk at once, and the saved memory would no longer match it.
             let state = State::Lost { cause: "its memory was given up for a cold boot".into() };
             self.commit(SandboxRecord { state, ..self.record.clone() }).await?;
         }
-        let outcome = self.switch_to(next, plan).await;
+        let outcome = self.resume_as(next, plan).await;
         self.remove_stale_files();
         outcome.inspect(|()| self.emit_event("resumed", ""))
     }
@@ -45,36 +47,67 @@ impl SandboxTask {
         };
         next.disk = format!("{DISK_FILE}-{}", ids::new());
         next.parent = checkpoint.as_parent();
-        let plan = self
-            .deps
-            .launcher
-            .plan(&mut next.setup, checkpoint.record.memory(), &checkpoint.folder, options)
-            .await?;
+        let Snapshot { record, folder, .. } = checkpoint;
+        let disk = folder.join(DISK_FILE);
+        let plan = self.deps.launcher.plan(&mut next.setup, record.memory(), folder, &disk, options).await?;
         self.allocation.claim(&self.deps.home, &Config::load(&self.deps.home)?, next.setup.machine)?;
-        let copied = block_in_place(|| {
-            files::clone(&checkpoint.folder.join(DISK_FILE), &disk_path(&self.deps.home, &next))?
-                .sync_all()?;
-            names::write(&names_path(&self.deps.home, &next), &checkpoint.record.names)?;
-            files::sync(&self.folder())
-        });
-        let outcome = async {
-            copied.context("copying the disk")?;
-            self.switch_to(next, plan).await
-        }
-        .await;
+        let outcome = self.roll_back_as(next, plan, checkpoint).await;
         self.remove_stale_files();
         outcome.inspect(|()| self.emit_event("rolled_back", &checkpoint.record.id))
     }
 
     /// The new VM is loaded and recorded before it runs, so no record ever pairs a disk with stale memory.
-    async fn switch_to(&mut self, mut next: SandboxRecord, plan: StartPlan) -> Result<()> {
-        self.deps.launcher.check_open()?;
-        let launched = self
-            .deps
-            .launcher
-            .launch(&plan, &next.setup, disk_path(&self.deps.home, &next), StartMode::Stopped)
-            .await;
-        let live = launched.map_err(|error| if plan.is_cold() { error } else { memory_unusable(error) })?;
+    async fn resume_as(&mut self, next: SandboxRecord, plan: StartPlan) -> Result<()> {
+        let live = self.launch(&next, &plan, StartMode::Stopped).await?;
+        self.switch_to(next, live).await?;
+        if let Err(error) = self.start_guest(!plan.is_cold(), false).await {
+            self.mark_lost(error.to_string()).await;
+            return Err(not_running(&self.record));
+        }
+        Ok(())
+    }
+
+    /// The new VM has a disk of its own, and no network yet. So it can show that it works before the old one goes.
+    async fn roll_back_as(
+        &mut self,
+        next: SandboxRecord,
+        plan: StartPlan,
+        checkpoint: &Snapshot,
+    ) -> Result<()> {
+        let copying = "copying the disk";
+        let names = names_path(&self.deps.home, &next);
+        let copy = || {
+            names::write(&names, &checkpoint.record.names)?;
+            files::clone(&checkpoint.folder.join(DISK_FILE), &disk_path(&self.deps.home, &next))
+        };
+        let disk = block_in_place(copy).context(copying)?;
+        let folder = self.folder();
+        let syncing =
+            tokio::task::spawn_blocking(move || disk.sync_all().and_then(|()| files::sync(&folder)));
+        self.hide_guest();
+        let live = self.launch(&next, &plan, StartMode::Running).await?;
+        let ready = async {
+            live.wake_as(&next, &self.egress, false).await.map_err(|error| start_failed(&plan, error))?;
+            syncing.await.context(copying)?.context(copying)
+        };
+        if let Err(error) = ready.await {
+            live.end(error.clone()).await;
+            return Err(error.with_prefix("the sandbox was not rolled back"));
+        }
+        self.switch_to(next, live).await?;
+        self.live.iter_mut().for_each(|live| live.connect(&self.egress, names.clone()));
+        Ok(())
+    }
+
+    async fn launch(&self, next: &SandboxRecord, plan: &StartPlan, mode: StartMode) -> Result<LiveVm> {
+        let launcher = &self.deps.launcher;
+        launcher.check_open()?;
+        let launched = launcher.launch(plan, &next.setup, disk_path(&self.deps.home, next), mode).await;
+        launched.map_err(|error| start_failed(plan, error))
+    }
+
+    /// Records the new VM, and ends the old one.
+    async fn switch_to(&mut self, mut next: SandboxRecord, live: LiveVm) -> Result<()> {
         crash::point("switch.loaded");
         self.hide_guest();
         next.state = State::Running { vm: live.vm.metadata.id.clone() };
@@ -90,10 +123,6 @@ impl SandboxTask {
         self.view.send_modify(|view| view.kill_switch = live.vm.kill_switch());
         if let Some(old) = self.live.replace(live) {
             old.end(error!(Refused, "sandbox {} was rolled back", self.record.id)).await;
-        }
-        if let Err(error) = self.start_guest(!plan.is_cold(), false).await {
-            self.mark_lost(error.to_string()).await;
-            return Err(not_running(&self.record));
         }
         Ok(())
     }
@@ -124,4 +153,8 @@ impl SandboxTask {
     fn remove_stale_files(&self) {
         block_in_place(|| remove_stale_files(&self.deps.home, &self.record));
     }
+}
+
+fn start_failed(plan: &StartPlan, error: Error) -> Error {
+    if plan.is_cold() { error } else { memory_unusable(error) }
 }

@@ -8,7 +8,7 @@ use airlock_common::config::Config;
 use airlock_common::error::{Context, Result};
 use airlock_common::home::Folder;
 use airlock_common::refusal::Refusal;
-use airlock_common::{OPERATOR, crash, files, ids, units};
+use airlock_common::{OPERATOR, checksums, crash, files, ids, units};
 use airlock_egress::names;
 use airlock_vmm::{MEMORY_FILE, STATE_FILE};
 use tokio::task::block_in_place;
@@ -43,6 +43,7 @@ impl SandboxTask {
             *current = wakes;
             return self.commit(paused).await;
         }
+        self.check_disk_not_full()?;
         let Some(live) = self.live.take() else { return Ok(()) };
         self.hide_guest();
         let folder = format!("paused-{}", ids::new());
@@ -115,6 +116,7 @@ impl SandboxTask {
         let mut upload = None;
         if keep_as.is_some() {
             let disk = scratch.path().join(DISK_FILE);
+            block_in_place(|| self.sum_disk(&disk)).context("no snapshot was taken")?;
             let memory = saved.as_ref().map(|_| scratch.path());
             upload = self
                 .upload(&mut next, &disk, memory, saved.as_ref())
@@ -152,6 +154,12 @@ impl SandboxTask {
         Ok(snapshot)
     }
 
+    /// Reads only what has been written since the last checkpoint, where the two share their other blocks.
+    fn sum_disk(&self, disk: &Path) -> std::io::Result<()> {
+        let parent = self.record.parent.as_ref().and_then(|parent| self.deps.snapshots.find(parent).ok());
+        checksums::write(disk, parent.as_ref().map(|parent| parent.folder.join(DISK_FILE)).as_deref())
+    }
+
     /// Fills a snapshot's folder. Returns how the memory was saved, and how long the guest stood still.
     async fn copy_state(&mut self, folder: &Path) -> Result<(Option<SaveInfo>, Duration)> {
         let disk = disk_path(&self.deps.home, &self.record);
@@ -163,7 +171,7 @@ impl SandboxTask {
                 return Ok((None, Duration::ZERO));
             };
             for name in [MEMORY_FILE, STATE_FILE] {
-                std::fs::hard_link(self.folder().join(memory).join(name), folder.join(name))
+                checksums::link(&self.folder().join(memory).join(name), &folder.join(name))
                     .context("linking the memory")?;
             }
             return Ok((Some(saved.clone()), Duration::ZERO));

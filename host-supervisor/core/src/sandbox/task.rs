@@ -7,7 +7,7 @@
 //! 1. The VMM exits.
 //! 2. The sandbox's time is up, which becomes a `Remove` or a `Suspend`.
 //! 3. A [`Request`] comes from a handle.
-//! 4. The agent stops answering pings, begins again, or reports a wrong time.
+//! 4. The agent stops answering pings, begins again, or reports a wrong time; or a stall begins or ends.
 //! 5. Nobody has used the guest for the idle time, which becomes a `Pause` that wakes.
 //!
 //! Every request, the task's own included, first passes the pure [`decide`].
@@ -28,7 +28,8 @@
 //! ```
 //!
 //! `Rollback` leads from any state to Running, and `Snapshot` changes none. `Remove`, `Evict` and `HandOver` end
-//! the task. Hung is not stored, and such a sandbox can be paused like a running one.
+//! the task. Hung is not stored, and such a sandbox can be paused like a running one. Nor is Stalled, which every
+//! sandbox with a VM is while the host's disk is full.
 //!
 //! A change happens in three steps. Its files are written and synced under new names; [`SandboxTask::commit`]
 //! stores the record that names them, which is the point of no return; and then the old VM and files go. A
@@ -47,7 +48,7 @@ use std::time::Duration;
 
 use airlock_common::error::{Result, error};
 use airlock_common::home::{Folder, Home};
-use airlock_common::refusal::{HUNG_CAUSE, Refusal};
+use airlock_common::refusal::{HUNG_CAUSE, Refusal, STALLED_CAUSE};
 use airlock_common::{crash, files, units};
 use airlock_egress::{Egress, Rules};
 use tokio::sync::{mpsc, watch};
@@ -59,7 +60,8 @@ use super::decision::{Reason, Status, Verdict, decide};
 use super::health::{self, Health, PING_INTERVAL};
 use super::request::{Envelope, Reply, Request};
 use super::view::{GuestAccess, View, not_running, removed};
-use crate::admission::{Allocation, Usage};
+use crate::admission::{Allocation, Usage, disk_is_full};
+use crate::disk_guard::DiskGuard;
 use crate::launcher::{Launcher, RestoreOptions};
 use crate::layout::disk_path;
 use crate::live_vm::LiveVm;
@@ -68,6 +70,7 @@ use crate::records::{SandboxRecord, State, with_idempotency_key};
 use crate::remote::RemoteStorage;
 use crate::snapshot::Snapshots;
 use crate::store::Store;
+use crate::{image, integrity};
 
 /// This keeps a short idle time from trying a full disk again and again.
 const BACKOFF_AFTER_FAILED_PAUSE: Duration = Duration::from_secs(60);
@@ -80,6 +83,7 @@ pub struct Dependencies {
     pub snapshots: Arc<Snapshots>,
     pub monitor: Arc<Monitor>,
     pub storage: Option<Arc<dyn RemoteStorage>>,
+    pub disk_guard: Arc<DiskGuard>,
 }
 
 /// What one sandbox's task starts from.
@@ -101,6 +105,7 @@ pub struct SandboxTask {
     pub(super) view: watch::Sender<View>,
     pub(super) access: watch::Sender<GuestAccess>,
     is_adopted: bool,
+    is_stalled: bool,
     /// Nothing of the sandbox is left on this host.
     is_gone: bool,
 }
@@ -109,11 +114,22 @@ impl SandboxTask {
     pub fn new(deps: Arc<Dependencies>, initial: Initial) -> Self {
         let Initial { record, live, egress, mut allocation, is_adopted } = initial;
         allocation.set(Usage::of(record.setup.machine, live.is_some()));
-        let view = watch::Sender::new(View::new(&record, live.as_ref()));
+        let view = watch::Sender::new(View::new(&record, live.as_ref(), false));
         // An adopted guest is shown only once it has been woken.
         let guest = live.as_ref().filter(|_| !is_adopted).map(|live| live.guest.clone());
         let access = watch::Sender::new(GuestAccess { guest, users: 0 });
-        Self { deps, record, live, egress, allocation, view, access, is_adopted, is_gone: false }
+        Self {
+            deps,
+            record,
+            live,
+            egress,
+            allocation,
+            view,
+            access,
+            is_adopted,
+            is_stalled: false,
+            is_gone: false,
+        }
     }
 
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Envelope>) {
@@ -130,6 +146,7 @@ impl SandboxTask {
             let idle_time = idle_ms.map(|ms| Duration::from_millis(ms).max(backoff));
             let expiry = self.record.expires_ms.map(|ms| ms.max(backoff_ends_ms));
             let own_span = Span::none();
+            let is_disk_full = self.deps.disk_guard.subscribe();
             let (request, reply, caller) = tokio::select! {
                 biased;
                 Some(cause) = async { Some(self.live.as_ref()?.vm.exited().await) } => {
@@ -142,7 +159,7 @@ impl SandboxTask {
                     Some(Envelope { request, reply, span }) => (request, Some(reply), span),
                     None => return,
                 },
-                health = health::next_change(&self.deps.home, self.live.as_ref(), &mut next_ping) => {
+                health = health::next_change(&self.deps.home, self.live.as_ref(), is_disk_full, self.is_stalled, &mut next_ping) => {
                     let span = self.span(&own_span);
                     Box::pin(self.handle_health(health)).instrument(span).await;
                     continue;
@@ -193,7 +210,11 @@ impl SandboxTask {
         let is_hung = self.live.as_ref().is_some_and(|live| live.guest.is_hung());
         match decide(Status::new(&self.record, is_hung), &request) {
             Verdict::Do => {}
-            Verdict::KillThenDo => self.mark_lost("it hung, and was ended for a cold boot".into()).await,
+            Verdict::KillThenDo => {
+                self.check_disk_not_full()?;
+                integrity::check_image(&self.deps.home, &self.record.setup.image, &image::FILES)?;
+                self.mark_lost("it hung, and was ended for a cold boot".into()).await
+            }
             Verdict::Needless => return Ok(None),
             Verdict::Refuse(Reason::NotRunning) => return Err(not_running(&self.record)),
             Verdict::Refuse(Reason::NotPaused) => {
@@ -204,6 +225,7 @@ impl SandboxTask {
             request,
             Request::Wake | Request::Resume(_) | Request::Snapshot(_) | Request::Rollback(..)
         ) {
+            self.check_disk_not_full()?;
             self.download_files().await?;
         }
         match request {
@@ -235,6 +257,11 @@ impl SandboxTask {
         Ok(None)
     }
 
+    /// A snapshot or a restore would let a stalled guest run.
+    pub(super) fn check_disk_not_full(&self) -> Result<()> {
+        if self.deps.disk_guard.is_full() { Err(disk_is_full()) } else { Ok(()) }
+    }
+
     /// A hung VM is left running: it may only be starved, and its memory can't be had back.
     async fn handle_health(&mut self, health: Health) {
         let Some(LiveVm { guest, .. }) = &self.live else { return };
@@ -253,14 +280,22 @@ impl SandboxTask {
                 self.emit_event("hung", HUNG_CAUSE);
             }
             Health::Halted(cause) => self.mark_lost(cause).await,
+            Health::Stalled(is_stalled) => {
+                self.is_stalled = is_stalled;
+                match is_stalled {
+                    true => self.emit_event("stalled", STALLED_CAUSE),
+                    false => self.emit_event("continued", ""),
+                }
+            }
         }
         self.publish();
     }
 
     /// Shows the state to the handles, and lets them use the guest.
     pub(super) fn publish(&mut self) {
+        self.is_stalled &= self.live.is_some();
         self.allocation.set(Usage::of(self.record.setup.machine, self.live.is_some()));
-        self.view.send_replace(View::new(&self.record, self.live.as_ref()));
+        self.view.send_replace(View::new(&self.record, self.live.as_ref(), self.is_stalled));
         self.access.send_modify(|access| access.guest = self.live.as_ref().map(|live| live.guest.clone()));
     }
 

@@ -14,6 +14,7 @@ use serde_json::json;
 
 use super::{Dependencies, Initial, Request, Sandbox};
 use crate::admission::Ledger;
+use crate::disk_guard::DiskGuard;
 use crate::fixtures;
 use crate::launcher::{Launcher, RestoreOptions};
 use crate::layout::disk_path;
@@ -81,6 +82,7 @@ impl Fixture {
             snapshots: Arc::new(Snapshots::load(&home, store.clone(), None).unwrap()),
             monitor: Arc::default(),
             storage: None,
+            disk_guard: DiskGuard::start(&home).unwrap(),
             store,
             home,
         });

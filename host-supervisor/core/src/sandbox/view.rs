@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use airlock_common::error::{Error, error};
-use airlock_common::refusal::{HUNG_CAUSE, Refusal};
+use airlock_common::refusal::{HUNG_CAUSE, Refusal, STALLED_CAUSE};
 use airlock_vmm::{KillSwitch, VmmVersion};
 
 use crate::guest::Guest;
@@ -16,15 +16,17 @@ pub struct View {
     /// The VMM's process id and version, while there is one.
     pub vmm: Option<(u32, VmmVersion)>,
     pub is_hung: bool,
+    pub is_stalled: bool,
     pub(super) kill_switch: KillSwitch,
 }
 
 impl View {
-    pub(super) fn new(record: &SandboxRecord, live: Option<&LiveVm>) -> Self {
+    pub(super) fn new(record: &SandboxRecord, live: Option<&LiveVm>, is_stalled: bool) -> Self {
         Self {
             record: record.clone(),
             vmm: live.map(|live| (live.vm.pid(), live.vm.metadata.build.clone())),
             is_hung: live.is_some_and(|live| live.guest.is_hung()),
+            is_stalled,
             kill_switch: live.map(|live| live.vm.kill_switch()).unwrap_or_default(),
         }
     }
@@ -41,6 +43,7 @@ impl View {
     /// Returns the state's name, and its cause if that is a fault.
     pub fn state(&self) -> (&'static str, &str) {
         match &self.record.state {
+            State::Running { .. } if self.is_stalled => ("stalled", STALLED_CAUSE),
             State::Running { .. } if self.is_hung => ("hung", HUNG_CAUSE),
             State::Running { .. } => ("running", ""),
             State::Paused { .. } => ("paused", ""),

@@ -12,7 +12,7 @@ use airlock_common::error::{Context, Result, error, from_failure};
 use airlock_common::home::{Folder, Home};
 use airlock_common::refusal::Refusal;
 use airlock_common::units::{GIB, MIB};
-use airlock_common::{files, text};
+use airlock_common::{space, text};
 use airlock_egress::Rules;
 use airlock_image::{KERNEL_FILE, MODULES_FILE, ROOT_FILE};
 use airlock_protocol::{CHUNK, Describe};
@@ -21,9 +21,9 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::catalog::Snapshot;
-use crate::image;
 use crate::layout::DISK_FILE;
 use crate::records::SnapshotRecord;
+use crate::{image, integrity};
 
 const HEADER: &[u8] = b"\x50\x2a\x4d\x18\x11\0\0\0airlock-snapshot";
 const FORMAT: u8 = 1;
@@ -143,7 +143,7 @@ pub fn import(home: &Home, path: &Path, trust: bool) -> Result<(SnapshotRecord, 
             }
             // An image is hashed whole, so its holes count too.
             let needed = if name == ROOT_FILE { entry.size() } else { entry.header().entry_size()? };
-            files::ensure_room(&File::open(into.path())?, needed)?;
+            space::ensure_room(&File::open(into.path())?, needed)?;
             entry.unpack(into.path().join(&name))?;
             fs::set_permissions(into.path().join(&name), PermissionsExt::from_mode(0o600))
         };
@@ -154,6 +154,7 @@ pub fn import(home: &Home, path: &Path, trust: bool) -> Result<(SnapshotRecord, 
     let has = |name: &str| folder.path().join(name).exists();
     let mut record = record.filter(|_| has(DISK_FILE)).ok_or_else(|| error!(Invalid, "it holds no disk"))?;
     record.has_memory &= has(MEMORY_FILE) && has(STATE_FILE);
+    integrity::add_checksums(folder.path()).context("reading the export's files")?;
     record.setup.image = image::add(home, image_folder.path()).context("adding the export's image")?;
     Ok((record, folder))
 }

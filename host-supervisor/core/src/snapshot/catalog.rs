@@ -12,12 +12,14 @@ use airlock_common::home::{Folder, Home};
 use airlock_common::ids::{self, Named};
 use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
-use airlock_common::task::spawn_uncancellable;
+use airlock_common::task::{blocking, spawn_uncancellable};
 use airlock_common::{OPERATOR, crash, files};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
 
 use crate::admission::RETRY_AFTER;
+use crate::integrity;
+use crate::layout::DISK_FILE;
 use crate::records::SnapshotRecord;
 use crate::remote::RemoteStorage;
 use crate::store::Store;
@@ -185,6 +187,25 @@ impl Snapshots {
             snapshot.delete_on_drop.store(true, Relaxed);
             block_in_place(|| drop(snapshot));
             Ok(())
+        })
+        .await
+    }
+
+    /// Reads all of a checkpoint and its image. Returns false if it has no checksums, and so passed by its sizes.
+    pub async fn verify(&self, snapshot: Arc<Snapshot>) -> Result<bool> {
+        self.fetch_files(&snapshot).await?;
+        let home = self.home.clone();
+        blocking(move || {
+            let Snapshot { record, folder, .. } = &*snapshot;
+            let verify = || {
+                integrity::check_disk(&folder.join(DISK_FILE), record.setup.machine)?;
+                if record.has_memory {
+                    integrity::check_memory(folder, record.setup.machine)?;
+                }
+                integrity::verify_image(&home, &record.setup.image)?;
+                integrity::verify_folder(folder)
+            };
+            verify().context(format_args!("checkpoint {}", record.id))
         })
         .await
     }

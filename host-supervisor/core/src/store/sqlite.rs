@@ -21,7 +21,7 @@ pub struct Sqlite {
 
 impl Sqlite {
     pub fn open(home: &Home) -> Result<Self> {
-        let path = home.path().join("airlock.db");
+        let path = home.database();
         let opening = format!("opening {}", path.display());
         let connection = Connection::open(&path).context(&opening)?;
         let format: u32 =

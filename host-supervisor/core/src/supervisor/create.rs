@@ -102,9 +102,9 @@ impl Supervisor {
             };
             let agent = self.launcher.agent_version().into();
             let setup = Setup {
-                template: template.name,
-                image: template.image,
-                config: template.config,
+                template: template.name.clone(),
+                image: template.image.clone(),
+                config: template.config.clone(),
                 backend: vmm.build.backend,
                 machine,
                 agent,
@@ -131,7 +131,15 @@ impl Supervisor {
             let started = match from_pool {
                 Some(started) => started,
                 None => {
-                    self.start(&record, &snapshot, &names, &StartPlan::from_memory(vmm, &snapshot)).await?
+                    let plan = StartPlan::from_memory(vmm.clone(), &snapshot);
+                    match self.start(&record, &snapshot, &names, &plan).await {
+                        Err(_) if self.templates.discard_boot_if_damaged(&snapshot) => {
+                            self.templates.boot_snapshot(&vmm, &template, machine, progress).await?;
+                            let names = names::read(&snapshot.join(NAMES_FILE));
+                            self.start(&record, &snapshot, &names, &plan).await?
+                        }
+                        started => started?,
+                    }
                 }
             };
             let sandbox = self.commit_new(vec![Ok((started, allocation))]).await?.remove(0);

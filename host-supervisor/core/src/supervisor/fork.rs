@@ -16,6 +16,7 @@ use tracing::Instrument;
 use super::launch::new_record;
 use super::registry::Supervisor;
 use crate::launcher::RestoreOptions;
+use crate::layout::DISK_FILE;
 use crate::records::{SandboxRecord, TimeoutPolicy};
 use crate::sandbox::Sandbox;
 use crate::snapshot::Snapshot;
@@ -102,9 +103,10 @@ impl Supervisor {
             };
             self.snapshots.fetch_files(&snapshot).await?;
             let mut setup = snapshot.record.setup.clone();
-            let plan = Arc::new(
-                self.launcher.plan(&mut setup, snapshot.record.memory(), &snapshot.folder, options).await?,
-            );
+            let disk = snapshot.folder.join(DISK_FILE);
+            let saved = snapshot.record.memory();
+            let plan =
+                Arc::new(self.launcher.plan(&mut setup, saved, &snapshot.folder, &disk, options).await?);
 
             // More at once would only make each so slow as to miss its deadlines.
             let permits = Arc::new(Semaphore::new(2 * procfs::cpus()));

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use airlock_common::block_store::BlockStore;
 use airlock_common::error::Result;
 use airlock_common::home::Folder;
 use airlock_common::{files, ids};
@@ -18,6 +19,7 @@ impl Supervisor {
     pub async fn collect_garbage(&self) -> Result<u64> {
         let here = self.collect_local_garbage().await?;
         block_in_place(airlock_common::heap::trim);
+        block_in_place(|| BlockStore(&self.home).trim());
         match &self.storage {
             Some(storage) => Ok(here + storage.collect_garbage().await?),
             None => Ok(here),

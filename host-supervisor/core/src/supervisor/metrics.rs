@@ -1,7 +1,7 @@
 //! The metrics, in the text form that Prometheus reads.
 
 use airlock_common::config::Config;
-use airlock_common::{files, procfs};
+use airlock_common::procfs;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -18,7 +18,7 @@ impl Supervisor {
         let (usage, refusals) = self.ledger.totals();
         let (spares, pool_memory) = self.pool.size();
         let states = Family::<Label, Gauge>::default();
-        for state in ["running", "hung", "paused", "lost"] {
+        for state in ["running", "hung", "stalled", "paused", "lost"] {
             states.get_or_create(&[("state", state)]).set(0);
         }
         for sandbox in self.list() {
@@ -40,11 +40,7 @@ impl Supervisor {
                 memory_limit(&Config::load(&self.home).unwrap_or_default().limits),
             ),
             ("host_free_memory_bytes", "The host's available memory", procfs::available_memory()),
-            (
-                "host_free_disk_bytes",
-                "The space left for the home",
-                files::free_space(self.home.path()).unwrap_or(0),
-            ),
+            ("host_free_disk_bytes", "The space left for the home", self.home.free_space().unwrap_or(0)),
             (
                 "supervisor_memory_bytes",
                 "The supervisor's own memory",

@@ -16,6 +16,7 @@ use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::task::JoinSet;
 
 use crate::admission::{self, Ledger};
+use crate::disk_guard::DiskGuard;
 use crate::keys::Keys;
 use crate::launcher::Launcher;
 use crate::live_vm::LiveVm;
@@ -89,6 +90,7 @@ impl Supervisor {
             snapshots: snapshots.clone(),
             monitor: monitor.clone(),
             storage: storage.clone(),
+            disk_guard: DiskGuard::start(&home).context("watching the host's disk")?,
         });
         let supervisor = Arc::new(Self {
             secrets: Secrets::load(store.clone(), gateway.clone())?,

@@ -52,19 +52,15 @@ impl Supervisor {
         let scratch = self.home.scratch()?;
         let mut setup = checkpoint.record.setup.clone();
         let frozen = checkpoint.record.memory().filter(|saved| saved.quiesced);
-        let plan = match self
-            .launcher
-            .plan(&mut setup, frozen, &checkpoint.folder, RestoreOptions::default())
-            .await
+        let original = checkpoint.folder.join(DISK_FILE);
+        let options = RestoreOptions::default();
+        let plan = match self.launcher.plan(&mut setup, frozen, &checkpoint.folder, &original, options).await
         {
             Ok(plan) => plan,
-            Err(_) => {
-                self.launcher.plan(&mut setup, None, &checkpoint.folder, RestoreOptions::default()).await?
-            }
+            Err(_) => self.launcher.plan(&mut setup, None, &checkpoint.folder, &original, options).await?,
         };
         let disk = scratch.path().join(DISK_FILE);
-        block_in_place(|| files::clone(&checkpoint.folder.join(DISK_FILE), &disk))
-            .context("copying the disk")?;
+        block_in_place(|| files::clone(&original, &disk)).context("copying the disk")?;
         let live = self.launcher.launch(&plan, &setup, disk, StartMode::Running).await?;
         let reading = async {
             if plan.is_cold() {

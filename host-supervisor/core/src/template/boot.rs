@@ -1,25 +1,27 @@
 //! Boots an image once and snapshots it, so that every create is a restore.
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use airlock_common::error::{Context, Result};
+use airlock_common::error::{Context, Error, Result};
 use airlock_common::home::Folder;
 use airlock_common::locks::KeyedLocks;
 use airlock_common::progress::Progress;
-use airlock_common::{files, units};
+use airlock_common::{checksums, files, ids, units};
 use airlock_egress::names;
 use airlock_protocol::guest::{Command, QuiesceRequest, work};
-use airlock_vmm::{Machine, Vmm};
+use airlock_vmm::{MEMORY_FILE, Machine, Vmm};
 use sha2::{Digest, Sha256};
+use tokio::task::block_in_place;
 
 use super::build_vm::BuildVms;
 use super::warm;
-use crate::image;
 use crate::layout::{DISK_FILE, NAMES_FILE};
 use crate::live_vm::{BOOT_DEADLINE, LiveVm};
 use crate::records::TemplateRecord;
+use crate::{image, integrity};
 
 /// What these load is in the snapshot, where every sandbox shares it. An image may lack any of them.
 const WARM_UP: [&[&str]; 3] =
@@ -82,9 +84,10 @@ impl BootSnapshots {
         let ca_certificate = self.vms.gateway.ca_certificate();
         let key = hash(serde_json::json!([subject(template), machine, vmm.build, agent, ca_certificate]));
         let folder = self.vms.home.entry(Folder::Boots, &key);
-        if !folder.exists() {
+        if check(&folder, machine).is_err() {
             let _booting = self.booting.lock(&key, || {}).await;
-            if !folder.exists() {
+            if let Err(damage) = check(&folder, machine) {
+                self.discard(&folder, &damage);
                 progress.report(
                     "booting the template once at this size; later sandboxes start from its snapshot",
                 );
@@ -92,6 +95,21 @@ impl BootSnapshots {
             }
         }
         Ok(folder)
+    }
+
+    /// Reads all of a snapshot that a create has failed on. If it is damaged, it is removed, and this returns true.
+    pub fn discard_if_damaged(&self, folder: &Path) -> bool {
+        block_in_place(|| integrity::verify_folder(folder))
+            .inspect_err(|damage| self.discard(folder, damage))
+            .is_err()
+    }
+
+    fn discard(&self, folder: &Path, damage: &Error) {
+        let renamed = self.vms.home.entry(Folder::Scratch, &ids::new());
+        if std::fs::rename(folder, &renamed).is_ok() {
+            tracing::warn!("a template's snapshot will be made again: {damage}");
+            block_in_place(|| files::discard(&renamed));
+        }
     }
 
     async fn boot(
@@ -126,15 +144,28 @@ impl BootSnapshots {
             let save = || {
                 capture.write_into(out.path())?;
                 files::clone(&folder.join(DISK_FILE), &out.path().join(DISK_FILE))?;
+                checksums::write(&out.path().join(DISK_FILE), None)?;
                 names::write(&out.path().join(NAMES_FILE), &names::read(&folder.join(NAMES_FILE)))?;
                 std::fs::write(out.path().join(PURPOSE_FILE), self.purpose(&subject(template)))?;
                 files::commit(out.path(), destination)
             };
-            tokio::task::block_in_place(save).context("saving the template's snapshot")
+            block_in_place(save).context("saving the template's snapshot")
         };
         let saved = saving.await;
         vm.end(saved).await
     }
+}
+
+/// Every create passes here, so the large files are read only if something has written to them since.
+fn check(folder: &Path, machine: Machine) -> Result<()> {
+    integrity::check_disk(&folder.join(DISK_FILE), machine)?;
+    integrity::check_memory(folder, machine)?;
+    let modified = |name| folder.join(name).metadata().and_then(|file| file.modified()).ok();
+    if modified(MEMORY_FILE).max(modified(DISK_FILE)) > modified(PURPOSE_FILE) {
+        block_in_place(|| integrity::verify_folder(folder))?;
+        let _ = File::open(folder.join(PURPOSE_FILE)).and_then(|file| file.set_modified(SystemTime::now()));
+    }
+    Ok(())
 }
 
 async fn load_programs(LiveVm { guest, .. }: &LiveVm) -> Result<()> {

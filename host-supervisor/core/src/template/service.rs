@@ -198,6 +198,10 @@ impl Templates {
         self.boots.get_or_boot(vmm, template, machine, progress).await
     }
 
+    pub(crate) fn discard_boot_if_damaged(&self, folder: &std::path::Path) -> bool {
+        self.boots.discard_if_damaged(folder)
+    }
+
     pub(crate) fn stale_boots(&self, images: &HashSet<String>, templates: &[TemplateRecord]) -> Vec<PathBuf> {
         self.boots.stale(images, templates)
     }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use airlock_cluster::LocalNode;
-use airlock_common::error::Result;
+use airlock_common::error::{Context, Result};
 use airlock_common::job::EVENT_QUEUE;
 use airlock_common::task::blocking;
-use airlock_common::{OPERATOR, ids, units};
+use airlock_common::{OPERATOR, block_store, ids, units};
 use airlock_core::cluster::Cluster;
 use airlock_core::snapshot::Snapshot;
 use airlock_core::supervisor::Supervisor;
@@ -231,9 +231,15 @@ impl supervisor_server::Supervisor for Api {
         Ok(Response::new(described))
     }
 
+    async fn verify_snapshot(&self, request: Request<host::SnapshotRef>) -> Answer<host::Verified> {
+        let snapshot = self.find_snapshot(&request.get_ref().snapshot)?;
+        let has_checksums = self.supervisor.snapshots().verify(snapshot).await.map_err(status)?;
+        Ok(Response::new(host::Verified { has_checksums }))
+    }
+
     async fn export(&self, request: Request<host::SnapshotRef>) -> Answer<transfer::Chunks> {
         let snapshot = self.find_snapshot(&request.get_ref().snapshot)?;
-        self.supervisor.snapshots().fetch_files(&snapshot).await.map_err(status)?;
+        self.supervisor.snapshots().verify(snapshot.clone()).await.map_err(status)?;
         Ok(Response::new(transfer::export(self.supervisor.home().clone(), snapshot)))
     }
 
@@ -274,6 +280,12 @@ impl supervisor_server::Supervisor for Api {
             .await
             .map(|bytes| Response::new(host::Freed { bytes }))
             .map_err(status)
+    }
+
+    async fn storage_status(&self, _: Request<Empty>) -> Answer<host::StorageUsage> {
+        let home = self.supervisor.home().clone();
+        let usage = blocking(move || block_store::usage(&home).context("measuring the home")).await;
+        usage.map(Response::new).map_err(status)
     }
 
     async fn set_egress(&self, request: Request<host::SetEgressRequest>) -> Answer<host::Sandbox> {

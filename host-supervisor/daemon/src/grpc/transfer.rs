@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use airlock_common::error::{Context, Result, error};
 use airlock_common::home::Home;
-use airlock_common::{OPERATOR, files};
+use airlock_common::{OPERATOR, space};
 use airlock_core::snapshot::{Snapshot, archive};
 use airlock_core::supervisor::Supervisor;
 use airlock_protocol::CHUNK;
@@ -59,7 +59,7 @@ pub async fn import(
     let mut data = Some(data);
     while let Some(chunk) = data {
         block_in_place(|| {
-            files::ensure_room(&file, chunk.len() as u64).and_then(|()| file.write_all(&chunk))
+            space::ensure_room(&file, chunk.len() as u64).and_then(|()| file.write_all(&chunk))
         })
         .context(receiving)?;
         data = next().await?.map(|request| request.data);

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use airlock_common::error::{Context, Result, error, from_failure};
 use airlock_common::units::GIB;
-use airlock_common::{files, text};
+use airlock_common::{space, text};
 use airlock_core::template;
 use airlock_core::tenant::Tenant;
 use airlock_image::recipe::{Action, Command, Copy, Recipe, Stage, Step, Word};
@@ -167,7 +167,7 @@ struct StopWhenDiskFull<R>(R, File);
 
 impl<R: Read> Read for StopWhenDiskFull<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        files::ensure_room(&self.1, buffer.len() as u64).and_then(|()| self.0.read(buffer))
+        space::ensure_room(&self.1, buffer.len() as u64).and_then(|()| self.0.read(buffer))
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use airlock_common::error::{Context, Result, error};
-use airlock_common::files;
+use airlock_common::space;
 use airlock_common::units::{self, GIB};
 use airlock_core::keys::constant_time_eq;
 use airlock_core::tenant::Tenant;
@@ -80,7 +80,7 @@ pub async fn receive(
         if total > MAX_UPLOAD {
             return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "an upload holds up to 16 GiB"));
         }
-        block_in_place(|| files::ensure_room(&file, data.len() as u64).and_then(|()| file.write_all(&data)))
+        block_in_place(|| space::ensure_room(&file, data.len() as u64).and_then(|()| file.write_all(&data)))
             .context(saving)?;
     }
     let keep = || {

@@ -51,10 +51,21 @@ impl Api {
         Ok(Self(sender))
     }
 
+    /// A binary that lacks a field refuses it by name, before it acts. That is how it is asked what it supports.
     pub async fn send(&mut self, request: Request) -> Result<()> {
-        let Request { method, path, body } = request;
+        let Request { method, path, body, newer_body } = request;
+        if let Some(newer_body) = newer_body {
+            match self.exchange(method.clone(), &path, newer_body).await {
+                Err(error) if error.to_string().contains("unknown field") => {}
+                outcome => return outcome,
+            }
+        }
+        self.exchange(method, &path, body).await
+    }
+
+    async fn exchange(&mut self, method: hyper::Method, path: &str, body: String) -> Result<()> {
         let request =
-            hyper::Request::builder().method(method).uri(&path).header("content-type", "application/json");
+            hyper::Request::builder().method(method).uri(path).header("content-type", "application/json");
         let request = request.body(Full::from(body)).context(ERROR_CONTEXT)?;
         self.0.ready().await.context(ERROR_CONTEXT)?;
         let (head, body) = self.0.send_request(request).await.context(ERROR_CONTEXT)?.into_parts();

@@ -4,8 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use airlock_common::checksums::{self, Summed};
 use airlock_common::error::{Context, Result};
-use airlock_common::{files, procfs};
+use airlock_common::{files, procfs, space};
 use firecracker_rs_sdk::models::SnapshotType;
 
 use super::api::Api;
@@ -44,21 +45,17 @@ pub async fn start(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<()> {
 /// was kept. Without it, all of memory is saved.
 pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
     static EXACT_HOLES: OnceLock<bool> = OnceLock::new();
-    let base = fs::File::open(vm.base())
+    let base = Summed::open(&vm.base())
         .ok()
+        .filter(|base| base.file.metadata().is_ok_and(|file| file.len() == vm.machine.memory_bytes))
         .filter(|_| *EXACT_HOLES.get_or_init(|| files::holes_are_exact(&vm.folder).unwrap_or(false)));
-    // Every page that the guest has written is private to the process, so that bounds a diff.
-    let max_bytes = base
-        .as_ref()
-        .and_then(|_| procfs::private_memory(pid))
-        .unwrap_or(u64::MAX)
-        .min(vm.machine.memory_bytes);
+    // A page that the guest has written and then freed is still in a diff, as zeros.
+    let max_bytes =
+        base.as_ref().and_then(|_| procfs::peak_memory(pid)).unwrap_or(u64::MAX).min(vm.machine.memory_bytes);
     fs::File::open(&vm.folder)
-        .and_then(|folder| files::ensure_room(&folder, max_bytes))
+        .and_then(|folder| space::ensure_room(&folder, max_bytes))
         .context("saving the memory")?;
-    if vm.base().exists() {
-        fs::remove_file(vm.base()).context("preparing the snapshot")?;
-    }
+    checksums::unlink(&vm.base()).context("preparing the snapshot")?;
     // A supervisor that died may have left these, and a diff would be written on top.
     drop([SAVED_STATE, SAVED_MEMORY].map(|name| open_and_unlink(&root(vm).join(name))));
     let mut api = connect(vm).await?;
@@ -72,7 +69,7 @@ pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
     let state = state.and_then(read_state).context(reading)?;
     let pages = pages.context(reading)?;
     let changed = files::data_ranges(&pages).context(reading)?;
-    Ok(Capture { state, pages, changed, base, memory_bytes: vm.machine.memory_bytes })
+    Ok(Capture { state, pages, changed, freed: Vec::new(), base, memory_bytes: vm.machine.memory_bytes })
 }
 
 pub async fn resume(vm: &VmMetadata) -> Result<()> {

@@ -64,7 +64,10 @@ fn supported_version(binary: &Path) -> Result<String> {
 
 /// Firecracker runs from a copy in the home, and the jailer makes its `/dev/kvm` there.
 fn check_mount(home: &Home) -> Result<()> {
-    let flags = statvfs(home.path()).context("examining AIRLOCK_HOME")?.f_flag;
+    let flags = statvfs(home.folder(Folder::Vms))
+        .or_else(|_| statvfs(home.path()))
+        .context("examining AIRLOCK_HOME")?
+        .f_flag;
     let (option, consequence) = if flags.contains(StatVfsMountFlags::NOEXEC) {
         ("noexec", "Firecracker can't run from it")
     } else if confine::is_root() && flags.contains(StatVfsMountFlags::NODEV) {

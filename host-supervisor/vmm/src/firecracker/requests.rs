@@ -21,12 +21,20 @@ pub struct Request {
     pub method: Method,
     pub path: String,
     pub body: String,
+    /// This adds a field that Firecracker 1.16 lacks.
+    pub newer_body: Option<String>,
 }
 
 impl Request {
     fn new(method: Method, path: &str, body: &impl Serialize) -> Self {
         let body = serde_json::to_string(body).expect("every path in a request is UTF-8");
-        Self { method, path: path.into(), body }
+        Self { method, path: path.into(), body, newer_body: None }
+    }
+
+    fn with_newer_field(self, name: &str, value: bool) -> Self {
+        let mut body: serde_json::Value = serde_json::from_str(&self.body).expect("it was just written");
+        body[name] = value.into();
+        Self { newer_body: Some(body.to_string()), ..self }
     }
 }
 
@@ -125,7 +133,7 @@ pub fn boot(machine: Machine, kernel_arguments: String) -> [Request; 9] {
         hide_virtualization(),
         Request::new(Method::PUT, "/boot-source", &source),
         add_drive(IMAGE, true),
-        add_drive(DISK, false),
+        add_drive(DISK, false).with_newer_field("discard", true),
         Request::new(Method::PUT, "/vsock", &vsock),
         Request::new(Method::PUT, "/balloon", &balloon),
         Request::new(Method::PUT, "/entropy", &EntropyDevice { rate_limiter: None }),
@@ -167,7 +175,8 @@ pub fn load_snapshot(resume_vm: bool) -> Request {
 }
 
 pub fn create_snapshot(kind: SnapshotType) -> Request {
-    create_snapshot_at(SAVED_STATE, SAVED_MEMORY, Some(kind))
+    // Its files are read once and unlinked, so a sync would only keep the guest stopped for longer.
+    create_snapshot_at(SAVED_STATE, SAVED_MEMORY, Some(kind)).with_newer_field("sync_snapshot_files", false)
 }
 
 /// This request always fails, since both of its paths name a folder.

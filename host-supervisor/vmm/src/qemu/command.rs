@@ -36,7 +36,7 @@ const FIXED_ARGUMENTS: &str = "
     -nodefaults -no-user-config -nic none -display none -no-reboot
     -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
     -mon chardev=qmp,mode=control -serial chardev:console
-    -device virtio-blk-device,drive=throttled-image -device virtio-blk-device,drive=throttled-disk,werror=report
+    -device virtio-blk-device,drive=throttled-image -device virtio-blk-device,drive=throttled-disk,werror=enospc
     -device virtio-serial-device,max_ports=3
     -device virtserialport,chardev=control,name=control -device virtserialport,chardev=net,name=net
     -device virtio-balloon-device,deflate-on-oom=on,free-page-reporting=on
@@ -74,7 +74,7 @@ pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, 
     for (drive, read_only) in [("image", "on"), ("disk", "off")] {
         command.arg("-object").arg(throttle_group(drive, &vmm.limits)?).arg("-blockdev");
         command
-            .arg(format!("driver=throttle,node-name=throttled-{drive},throttle-group={drive},file={drive},read-only={read_only}"));
+            .arg(format!("driver=throttle,node-name=throttled-{drive},throttle-group={drive},file={drive},read-only={read_only},discard=unmap"));
     }
     if launch.mode == StartMode::Stopped && matches!(launch.source, Source::Snapshot(_)) {
         command.arg("-S");
@@ -129,7 +129,7 @@ fn add_arguments(
         let file = pass_fd(File::options().read(true).write(read_only == "off").open(path)?.into());
         arguments += &format!(
             " -add-fd fd={file},set={set} -blockdev driver=file,node-name={name},filename=/dev/fdset/{set},\
-             read-only={read_only},locking=off,drop-cache=off"
+             read-only={read_only},locking=off,drop-cache=off,discard=unmap"
         );
     }
     match &launch.source {

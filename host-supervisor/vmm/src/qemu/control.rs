@@ -1,15 +1,17 @@
 //! Controls a running QEMU through its monitor.
 
-use std::fs::File;
+use std::time::Duration;
 
 use airlock_common::error::{Context, Result, error};
-use airlock_common::task::blocking;
+use tokio::task::block_in_place;
 
 use super::command::socket_path;
-use super::memory;
+use super::memory::{Baseline, Changes};
 use super::qmp::{Qmp, Request};
 use crate::capture::Capture;
 use crate::metadata::VmMetadata;
+
+const LOAD_DEADLINE: Duration = Duration::from_secs(60);
 
 async fn monitor(vm: &VmMetadata) -> Result<Qmp> {
     Qmp::connect(&socket_path(vm, "qmp")).await
@@ -17,11 +19,15 @@ async fn monitor(vm: &VmMetadata) -> Result<Qmp> {
 
 /// Waits until the state has been read, so that a bad state fails before anything relies on it.
 pub async fn wait_until_loaded(vm: &VmMetadata) -> Result<()> {
-    let mut qmp = monitor(vm).await?;
-    while qmp.run(Request::QueryStatus {}).await?["status"] == "inmigrate" {
-        tokio::task::yield_now().await;
-    }
-    Ok(())
+    let loaded = async {
+        let mut qmp = monitor(vm).await?;
+        while qmp.run(Request::QueryStatus {}).await?["status"] == "inmigrate" {
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    };
+    let late = |_| error!(Unavailable, "QEMU did not finish loading the saved state");
+    tokio::time::timeout(LOAD_DEADLINE, loaded).await.map_err(late)?
 }
 
 pub async fn resume(vm: &VmMetadata) -> Result<()> {
@@ -29,6 +35,7 @@ pub async fn resume(vm: &VmMetadata) -> Result<()> {
 }
 
 pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
+    let baseline = block_in_place(|| Baseline::read(vm)).context("opening the base memory")?;
     let mut qmp = monitor(vm).await?;
     qmp.run(Request::Stop {}).await?;
     airlock_common::crash::point("snapshot.stopped");
@@ -36,16 +43,16 @@ pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
     // while memory is being read, the devices' state shows it.
     let mut state = qmp.device_state().await?;
     for _ in 0..10 {
-        let metadata = vm.clone();
-        let (pages, changed) =
-            blocking(move || memory::changed_pages(&metadata, pid).context("reading QEMU's memory")).await?;
+        let Changes { pages, changed, freed } =
+            block_in_place(|| baseline.changes(vm, pid)).context("reading QEMU's memory")?;
         let before = std::mem::replace(&mut state, qmp.device_state().await?);
         if before == state {
             return Ok(Capture {
                 state,
                 pages,
                 changed,
-                base: Some(File::open(vm.base()).context("opening the base memory")?),
+                freed,
+                base: Some(baseline.last),
                 memory_bytes: vm.machine.memory_bytes,
             });
         }

@@ -2,21 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use airlock_common::files::{self, PAGE};
+use airlock_common::checksums::{self, Summed};
+use airlock_common::files::PAGE;
+use airlock_common::{extents, space};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
     TargetArch,
 };
 
+use super::peek::peek;
 use crate::metadata::VmMetadata;
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FILE_PAGE: u64 = 1 << 61;
+/// A piece this small is still in the CPU's cache when it is hashed.
+const PIECE_BYTES: u64 = 256 << 10;
 
 /// Lets QEMU map a memory file that it can't write, which versions before 8.2 have no option for.
 ///
@@ -39,30 +44,90 @@ pub fn read_only_filter() -> Result<BpfProgram, seccompiler::BackendError> {
     SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(0), TargetArch::x86_64)?.try_into()
 }
 
-/// Copies out the pages that the guest has written since it was restored, which the file no longer backs.
-pub fn changed_pages(vm: &VmMetadata, pid: u32) -> io::Result<(File, Vec<Range<u64>>)> {
-    let [mut maps, pagemap, mut memory] = open_as(vm.uid, pid, ["maps", "pagemap", "mem"])?;
-    let mut listing = String::new();
-    maps.read_to_string(&mut listing)?;
-    let start = find_mapping(&listing, fs::metadata(vm.base())?.ino(), vm.machine.memory_bytes)
-        .ok_or_else(|| io::Error::other("the guest's memory is not mapped"))?;
+/// What a capture compares the guest's memory with. It is read before the guest stops.
+pub struct Baseline {
+    /// The memory of the last snapshot, or else the file that QEMU has mapped.
+    pub last: Summed,
+    last_sums: Vec<u64>,
+    mapped_sums: Vec<u64>,
+}
 
-    let mut entries = vec![0; (vm.machine.memory_bytes / PAGE * 8) as usize];
-    pagemap.read_exact_at(&mut entries, start / PAGE * 8)?;
-    let changed = private_ranges(entries.as_chunks().0.iter().map(|entry| u64::from_ne_bytes(*entry)));
+pub struct Changes {
+    pub pages: File,
+    pub changed: Vec<Range<u64>>,
+    pub freed: Vec<Range<u64>>,
+}
 
-    let pages = tempfile::tempfile_in(&vm.folder)?;
-    files::ensure_room(&pages, files::total_len(&changed))?;
-    let mut buffer = vec![0; 1 << 20];
-    for range in &changed {
-        memory.seek(SeekFrom::Start(start + range.start))?;
-        for offset in range.clone().step_by(buffer.len()) {
-            let len = buffer.len().min((range.end - offset) as usize);
-            memory.read_exact(&mut buffer[..len])?;
-            pages.write_all_at(&buffer[..len], offset)?;
+impl Baseline {
+    pub fn read(vm: &VmMetadata) -> io::Result<Self> {
+        let mapped = Summed::open(&vm.base())?;
+        let mapped_sums = mapped.load()?;
+        // A snapshot that has been cut short since must not spoil the next.
+        let last = Summed::open(&vm.last()).and_then(|last| Ok((last.load()?, last))).ok();
+        let last = last.filter(|(sums, _)| sums.len() == mapped_sums.len());
+        let (last_sums, last) = last.unwrap_or_else(|| (mapped_sums.clone(), mapped));
+        if mapped_sums.len() as u64 * PAGE != vm.machine.memory_bytes {
+            return Err(io::Error::other("the snapshot that it was restored from has changed size"));
         }
+        Ok(Self { last, last_sums, mapped_sums })
     }
-    Ok((pages, changed))
+
+    /// Copies out the pages that differ from the last snapshot. Only those that are private to QEMU can.
+    pub fn changes(&self, vm: &VmMetadata, pid: u32) -> io::Result<Changes> {
+        let [mut maps, pagemap, memory] = open_as(vm.uid, pid, ["maps", "pagemap", "mem"])?;
+        let mut listing = String::new();
+        maps.read_to_string(&mut listing)?;
+        let start = find_mapping(&listing, fs::metadata(vm.base())?.ino(), vm.machine.memory_bytes)
+            .ok_or_else(|| io::Error::other("the guest's memory is not mapped"))?;
+
+        let mut entries = vec![0; self.last_sums.len() * 8];
+        pagemap.read_exact_at(&mut entries, start / PAGE * 8)?;
+        let mut private = Vec::new();
+        let mut freed = Vec::new();
+        for (index, entry) in entries.as_chunks().0.iter().enumerate() {
+            let offset = index as u64 * PAGE;
+            if is_private(u64::from_ne_bytes(*entry)) {
+                add_page(&mut private, offset);
+            } else if self.last_sums[index] != self.mapped_sums[index] && self.last_sums[index] != 0 {
+                // The guest wrote this page once, and QEMU drops its copy only of a page that is reported free.
+                add_page(&mut freed, offset);
+            }
+        }
+
+        let pages = tempfile::tempfile_in(&vm.folder)?;
+        let mut changed = Vec::new();
+        let mut buffer = vec![0; PIECE_BYTES as usize];
+        for range in private {
+            for offset in range.clone().step_by(buffer.len()) {
+                let piece = &mut buffer[..PIECE_BYTES.min(range.end - offset) as usize];
+                if !peek(pid, start + offset, piece) {
+                    memory.read_exact_at(piece, start + offset)?;
+                }
+                changed.extend(self.copy_changed(offset, piece, &pages)?);
+            }
+        }
+        Ok(Changes { pages, changed: extents::union(changed), freed })
+    }
+
+    /// Writes those pages of `piece` that differ into `pages`, and returns where they are.
+    fn copy_changed(&self, offset: u64, piece: &[u8], pages: &File) -> io::Result<Vec<Range<u64>>> {
+        let mut runs = Vec::new();
+        for (at, page) in checksums::pages(offset, piece) {
+            if checksums::of_page(page) != self.last_sums[(at / PAGE) as usize] {
+                add_page(&mut runs, at);
+            }
+        }
+        if !runs.is_empty() {
+            space::ensure_room(pages, PIECE_BYTES)?;
+        }
+        for run in &runs {
+            pages.write_all_at(
+                &piece[(run.start - offset) as usize..(run.end - offset) as usize],
+                run.start,
+            )?;
+        }
+        Ok(runs)
+    }
 }
 
 /// Root in a container may not read another user's process, but may become that user.
@@ -95,21 +160,18 @@ fn find_mapping(listing: &str, inode: u64, len: u64) -> Option<u64> {
     })
 }
 
-fn private_ranges(entries: impl Iterator<Item = u64>) -> Vec<Range<u64>> {
-    let mut ranges: Vec<Range<u64>> = Vec::new();
-    for (entry, offset) in entries.zip((0..).step_by(PAGE as usize)) {
-        if entry & (PRESENT | SWAPPED) != 0 && entry & FILE_PAGE == 0 {
-            match ranges.last_mut() {
-                Some(last) if last.end == offset => last.end += PAGE,
-                _ => ranges.push(offset..offset + PAGE),
-            }
-        }
+fn is_private(pagemap_entry: u64) -> bool {
+    pagemap_entry & (PRESENT | SWAPPED) != 0 && pagemap_entry & FILE_PAGE == 0
+}
+
+fn add_page(ranges: &mut Vec<Range<u64>>, offset: u64) {
+    match ranges.last_mut() {
+        Some(last) if last.end == offset => last.end += PAGE,
+        _ => ranges.push(offset..offset + PAGE),
     }
-    ranges
 }
 
 #[test]
-fn written_and_swapped_pages_count_as_changed() {
-    let entries = [PRESENT, SWAPPED, PRESENT | FILE_PAGE, 0, PRESENT];
-    assert_eq!(private_ranges(entries.into_iter()), [0..2 * PAGE, 4 * PAGE..5 * PAGE]);
+fn written_and_swapped_pages_are_private() {
+    assert_eq!([PRESENT, SWAPPED, PRESENT | FILE_PAGE, 0].map(is_private), [true, true, false, false]);
 }

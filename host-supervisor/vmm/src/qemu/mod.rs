@@ -3,6 +3,7 @@
 mod command;
 mod control;
 mod memory;
+mod peek;
 mod qmp;
 
 pub use self::command::{command, locate, socket_path};
