@@ -14,6 +14,8 @@ def home():
     with tempfile.TemporaryDirectory(dir=WORK) as folder:
         home = Home(Path(folder))
         try:
+            # Images are kept from run to run by hard links, which can't leave a block store.
+            home.configure("[storage]\nauto_init = false")
             # The first boot may outlast an SDK's request timeout.
             home.airlock("run", "--", "true")
             yield home

@@ -44,6 +44,8 @@ static SEED: LazyLock<TempDir> = LazyLock::new(|| {
     if kept.exists() {
         copy_tree(&kept, home.path());
     } else {
+        // Making the block store uses `scratch` too.
+        home.airlock("ls").ok();
         let interrupted = home.airlock("run -- true").start();
         eventually("a build under way", || !home.entries("scratch").is_empty());
         home.kill_supervisor();
@@ -70,17 +72,17 @@ pub fn first_use() -> Option<&'static [Finished; 2]> {
 fn copy_tree(from: &Path, into: &Path) {
     let same_file_system = fs::metadata(from).unwrap().dev() == fs::metadata(into).unwrap().dev();
     Cmd::new("cp")
-        .words(if same_file_system { "-al" } else { "-a --sparse=always" })
+        .words(if same_file_system { "-alH" } else { "-aH --sparse=always" })
         .arg(from)
         .arg(into)
         .ok();
 }
 
 impl Home {
-    /// The home that tests use unless they disturb the supervisor.
+    /// The home that tests use unless they disturb the supervisor. As root it has a block store, as root's do.
     pub fn shared() -> Self {
         LazyLock::force(&SEED);
-        SHARED.lock().unwrap().get_or_insert_with(Self::pooled).clone()
+        SHARED.lock().unwrap().get_or_insert_with(|| Self::pooled().with_store()).clone()
     }
 
     /// This must be called last. It panics if the shared home holds leftovers.
@@ -120,11 +122,40 @@ impl Home {
         home
     }
 
+    /// Moves the home into a block store, if that needs no sudo.
+    pub fn with_store(self) -> Self {
+        if crate::is_root() {
+            self.airlock("storage init").ok();
+        }
+        self
+    }
+
+    /// Makes a home that gets whatever storage a new one does. The base image comes only after that.
+    pub fn unprepared() -> Self {
+        let home = Self::empty();
+        home.airlock("ls").ok();
+        let images = SEED.path().join("images");
+        fs::read_dir(images)
+            .unwrap()
+            .for_each(|image| copy_tree(&image.unwrap().path(), &home.path().join("images")));
+        home
+    }
+
+    /// Reads a field of `storage status`, once all that was written has reached the host's disk.
+    pub fn storage_bytes(&self, field: &str) -> u64 {
+        self.airlock("ls").ok();
+        rustix::fs::syncfs(fs::File::open(self.path().join("sandboxes")).unwrap()).unwrap();
+        self.airlock("storage status --json").json()[format!("{field}_bytes")].as_u64().unwrap()
+    }
+
     /// Makes a fresh home inside `folder`, which may be a file system that the test has mounted.
     pub fn fresh_in(folder: &Path) -> Self {
-        let path = folder.join("home");
-        fs::create_dir(&path).unwrap();
-        Self::at(path, None).seeded()
+        Self::empty_at(&folder.join("home")).seeded()
+    }
+
+    pub fn empty_at(path: &Path) -> Self {
+        fs::create_dir(path).unwrap();
+        Self::at(path.into(), None)
     }
 
     fn seeded(self) -> Self {
@@ -306,6 +337,10 @@ impl Inner {
         let inside = self.path.to_string_lossy().replace(' ', "\\040");
         let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
         left.extend(mounts.lines().filter(|mount| mount.contains(&inside)).map(String::from));
+        let devices = fs::read_dir("/sys/block").into_iter().flatten().flatten();
+        let backing_files =
+            devices.filter_map(|device| fs::read_to_string(device.path().join("loop/backing_file")).ok());
+        left.extend(backing_files.filter(|file| Path::new(file).starts_with(&self.path)));
         left
     }
 }
@@ -318,8 +353,11 @@ impl Drop for Inner {
         for id in self.airlock("snapshot ls -q").run().text().lines() {
             self.airlock("snapshot rm").arg(id).run();
         }
+        // A store hides its folders once it is unmounted.
+        let mut left = [self.entries("sandboxes"), self.entries("snapshots")].concat();
+        left.retain(|_| self.path.join("store.img").exists());
         self.airlock("shutdown").run();
-        let left = self.leftovers();
+        left.extend(self.leftovers());
         self.vmm_pids().into_iter().for_each(|pid| signal(pid, Signal::KILL));
         if std::thread::panicking() {
             let log = fs::read_to_string(self.path.join("supervisor.log")).unwrap_or_default();

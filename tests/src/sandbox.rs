@@ -40,6 +40,33 @@ impl Sandbox {
         self.airlock(&format!("exec {flags}")).words("-- python3 -c").arg(program)
     }
 
+    /// Writes and syncs a file whose every MiB differs, and prints the CRC of a sample of its pages.
+    pub fn write_file(&self, path: &str, mib: u64) -> Cmd {
+        let program = "
+import os, sys, zlib
+file, block, crc = open(sys.argv[1], 'wb'), bytearray(os.urandom(1 << 20)), 0
+for number in range(int(sys.argv[2])):
+    block[:4] = number.to_bytes(4)
+    crc = zlib.crc32(block[::4099], crc)
+    file.write(block)
+file.flush()
+os.fsync(file.fileno())
+print(crc)";
+        self.python("", program).arg(path).arg(mib.to_string()).within_minutes(30)
+    }
+
+    /// Returns what `write_file` printed, from the disk itself.
+    #[track_caller]
+    pub fn file_crc(&self, path: &str) -> String {
+        let program = "
+import mmap, os, sys, zlib
+file, block, crc = os.open(sys.argv[1], os.O_RDONLY | os.O_DIRECT), mmap.mmap(-1, 1 << 20), 0
+while os.readv(file, [block]):
+    crc = zlib.crc32(block[::4099], crc)
+print(crc)";
+        self.python("", program).arg(path).ok()
+    }
+
     /// `airlock cp WORDS`, where `@` stands for `ID:`.
     pub fn cp(&self, words: &str) -> Cmd {
         self.home.airlock("cp").words(&words.replace('@', &format!("{}:", self.id)))

@@ -1,5 +1,7 @@
 //! Checkpoints and forks that are removed when dropped, and checks of what they leave in a home.
 
+use std::path::PathBuf;
+
 use serde_json::Value;
 
 use crate::{Cmd, Home, Sandbox, eventually, is_alive};
@@ -13,6 +15,10 @@ impl Checkpoint {
     /// `airlock WORDS ID`
     pub fn airlock(&self, words: &str) -> Cmd {
         self.home.airlock(words).arg(&self.id)
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.home.path().join("snapshots").join(&self.id).join(name)
     }
 
     /// Returns the checkpoint's row of `snapshot ls --json`.

@@ -1,11 +1,13 @@
 """A home that the released binary made, after `airlock restart` with the new one.
 
-Most tests run twice: from the new CLI, and from the released CLI against the new supervisor.
+Most tests run twice: from the new CLI, and from the released CLI against the new supervisor. All run again
+in a home that `airlock storage init` has then moved.
 """
 
 import contextlib
 import http.server
 import json
+import os
 import ssl
 import types
 from pathlib import Path
@@ -107,6 +109,13 @@ def read_file(server, sandbox):
     return server.request("GET", "/files?path=/tmp/note", envd_headers(sandbox)).body.decode()
 
 
+@pytest.fixture(scope="module", params=["plain", "store"])
+def storage(request):
+    if request.param == "store" and os.geteuid() != 0:
+        pytest.skip("needs root")
+    return request.param
+
+
 @pytest.fixture(scope="module")
 def released_binary():
     binary = released.binary()
@@ -139,7 +148,7 @@ def upstream(released_binary, home):
 
 
 @pytest.fixture(scope="module")
-def old(released_binary, home, upstream):
+def old(released_binary, storage, home, upstream):
     """Fills the home with the released binary, restarts with the new one, and describes what was made."""
     install(home, released_binary)
     old = types.SimpleNamespace(export=home.path / "export")
@@ -166,6 +175,9 @@ def old(released_binary, home, upstream):
     home.airlock("restart")
     old.listings_after_restart = listings(home)
     old.programs_after_restart = programs(home)
+    if storage == "store":
+        home.airlock("storage", "init")
+        assert json.loads(home.airlock("storage", "status", "--json"))["kind"] != "copies"
     return old
 
 
@@ -234,6 +246,14 @@ def test_the_checkpoint_forks_and_rolls_back(home, cli):
         assert sh(home, child, "ls /root; echo changed >/root/origin") == "origin"
         home.airlock("rollback", child, "saved")
         assert_still_counting(home, child, "running")
+
+
+def test_the_checkpoint_is_verified_by_its_sizes(home, old):
+    verified = home.run("snapshot", "verify", "saved")
+    assert (verified.returncode, "only its sizes" in verified.stderr) == (0, True)
+    checkpoint = home.airlock("checkpoint", "running")
+    verified = home.run("snapshot", "verify", checkpoint)
+    assert (verified.returncode, verified.stderr) == (0, "")
 
 
 def test_the_export_imports_with_its_memory(home, old, cli):

@@ -10,10 +10,11 @@ mod peers;
 mod report;
 mod scale;
 mod snapshots;
+mod storage;
 
 use airlock_tests::{Home, backend, on_firecracker};
 
-const BENCHMARKS: [(&str, fn()); 13] = [
+const BENCHMARKS: [(&str, fn()); 16] = [
     ("create-cold", create::beside_a_cold_boot),
     ("create-pool", create::from_the_pool),
     ("create-restore", create::beside_the_bare_vmm),
@@ -25,7 +26,10 @@ const BENCHMARKS: [(&str, fn()); 13] = [
     ("images-300mb", images::small),
     ("images-3gb", images::large),
     ("snapshots-memory", snapshots::memory),
-    ("snapshots-disk", snapshots::disk),
+    ("snapshots-disk", storage::disk),
+    ("snapshots-rollback", storage::rollback),
+    ("snapshots-series", storage::series),
+    ("snapshots-io", storage::io),
     ("snapshots-depth", snapshots::depth),
 ];
 

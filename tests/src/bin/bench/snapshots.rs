@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use airlock_tests::mount::Mount;
-use airlock_tests::{Checkpoint, Home, Sandbox, is_root};
+use airlock_tests::{Checkpoint, Home, Sandbox};
 
-use crate::report::{at_most, skipped, timed, times};
+use crate::report::{at_most, timed, times};
 
 pub fn memory() {
-    let home = Home::fresh();
+    let home = Home::unprepared();
     for mib in [1, 16, 160] {
         let samples = [(); 3].map(|()| {
             let source = Sandbox::create_in(&home, "");
@@ -19,32 +18,8 @@ pub fn memory() {
     }
 }
 
-pub fn disk() {
-    for (kind, label) in [("xfs", "reflinks"), ("ext4", "no reflinks")] {
-        if !is_root() {
-            skipped(label, "mounting needs root");
-            continue;
-        }
-        let mount = Mount::new(kind, 8);
-        let source = Sandbox::create_in(&Home::fresh_in(mount.path()), "");
-        row(&format!("nothing written, {label}"), &[(); 3].map(|()| sample(&source)));
-        // Past the page cache, so that the disk changes and the memory doesn't.
-        source.python("", WRITE_A_GIB).ok();
-        row(&format!("1 GiB written, {label}"), &[(); 3].map(|()| sample(&source)));
-    }
-}
-
-const WRITE_A_GIB: &str = "
-import mmap, os
-file, block = os.open('/big', os.O_CREAT | os.O_WRONLY | os.O_DIRECT), mmap.mmap(-1, 1 << 20)
-block.write(os.urandom(1 << 20))
-for _ in range(1024):
-    os.write(file, block)
-os.fsync(file)
-";
-
 pub fn depth() {
-    let mut source = Sandbox::create_in(&Home::fresh(), "");
+    let mut source = Sandbox::create_in(&Home::unprepared(), "");
     let mut lineage = Vec::new();
     for depth in 1..=20 {
         source.sh(&format!("echo {depth} | tee /{depth} >/dev/shm/{depth}"));

@@ -1,10 +1,11 @@
-//! Many clients at work, while VMs and the supervisor are killed at random.
+//! Many clients at work, while VMs and the supervisor are killed at random, and the disk under the store fills.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use airlock_tests::mount::Mount;
 use airlock_tests::{Cmd, Home, eventually, noise, tar_of};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -16,7 +17,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(3600);
 const SEED: u64 = 9;
 
 pub fn tests() -> Vec<Test> {
-    vec![test!(nothing_acknowledged_is_lost_and_nothing_leaks).in_lane("soak")]
+    vec![test!(nothing_acknowledged_is_lost_and_nothing_leaks).in_lane("soak").needs_root()]
 }
 
 fn dice(seed: u64) -> impl FnMut(usize) -> usize {
@@ -48,6 +49,9 @@ impl Client<'_> {
         self.failures.fetch_add(1, SeqCst);
         let stderr = ran.fails(125, "").stderr;
         assert!(!stderr.contains("no checkpoint") && !stderr.contains("no sandbox"), "{stderr}");
+        if stderr.contains("disk is full") {
+            std::thread::sleep(Duration::from_millis(500));
+        }
         None
     }
 
@@ -140,9 +144,7 @@ fn holdings(home: &Home) -> [u64; 4] {
     // This also empties the pool.
     home.airlock("gc").ok();
     home.assert_no_orphans("with everything removed");
-    let disk =
-        Cmd::new("du").words("-sk --exclude supervisor.log* --exclude airlock.db*").arg(home.path()).ok();
-    let disk_kib = disk.split('\t').next().unwrap().parse().unwrap();
+    let disk_kib = home.storage_bytes("apparent") >> 10;
     [
         home.metric("supervisor_descriptors") as u64,
         home.metric("supervisor_memory_bytes") as u64 >> 10,
@@ -152,7 +154,8 @@ fn holdings(home: &Home) -> [u64; 4] {
 }
 
 fn nothing_acknowledged_is_lost_and_nothing_leaks() {
-    let home = Home::pooled();
+    let mount = Mount::new("ext4", 12);
+    let home = Home::fresh_in(mount.path()).with_store();
     home.configure("limits.memory = '1T'\n[pool]");
     home.airlock("run -- true").ok();
     let before = holdings(&home);
@@ -160,6 +163,7 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
     let begun = AtomicUsize::new(0);
     let failures = AtomicUsize::new(0);
     let mut kills = [0; 2];
+    let mut fills = 0;
     std::thread::scope(|scope| {
         let work = |seed| {
             let nothing = Held { id: String::new(), files: BTreeSet::new() };
@@ -181,6 +185,11 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
                     || clients.iter().any(|client| client.is_finished())
             });
             assert!(begun.load(SeqCst) >= next.min(OPERATIONS), "a client has failed");
+            if roll(6) == 0 {
+                let _filler = mount.fill(100 << 20);
+                eventually("a stall", || home.airlock("ls").ok().contains("stalled"));
+                fills += 1;
+            }
             // The last supervisor does a quarter of the work, so that a leak in it would show.
             let is_supervisor = roll(3) == 0 && next < OPERATIONS * 3 / 4;
             let victims = if is_supervisor { vec![home.supervisor_pid()] } else { home.vmm_pids() };
@@ -191,13 +200,14 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
     });
     let after = holdings(&home);
     println!(
-        "{OPERATIONS} operations in {:.0?}; {} VMs and {} supervisors killed; {} requests failed",
+        "{OPERATIONS} operations in {:.0?}; {} VMs and {} supervisors killed; {fills} full disks; {} requests failed",
         start.elapsed(),
         kills[0],
         kills[1],
         failures.into_inner()
     );
     println!("descriptors, the supervisor's KiB, VMMs, KiB on disk: {before:?} before, {after:?} after");
+    assert!(fills > 0);
     assert_eq!((after[0], after[2]), (before[0], before[2]));
     assert!(after[1] < before[1] + (16 << 10) && after[3] < before[3] + 256);
 }

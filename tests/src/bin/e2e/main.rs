@@ -5,11 +5,13 @@
 
 mod api;
 mod background;
+mod block_store;
 mod chaos;
 mod checkpoints;
 mod confinement;
 mod copy;
 mod crashes;
+mod damage;
 mod e2b;
 mod egress;
 mod errors;
@@ -17,6 +19,7 @@ mod exports;
 mod faults;
 mod files;
 mod forks;
+mod full_disk;
 mod hosts;
 mod limits;
 mod links;
@@ -102,6 +105,9 @@ fn main() -> ExitCode {
         forks::tests(),
         exports::tests(),
         storage::tests(),
+        block_store::tests(),
+        damage::tests(),
+        full_disk::tests(),
         recovery::tests(),
         crashes::tests(),
         egress::tests(),

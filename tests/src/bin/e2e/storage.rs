@@ -1,17 +1,22 @@
-//! Snapshots and the host's disk: reflinks, a lack of space, and `gc`.
+//! Snapshots and the host's disk: what they cost, and what comes back.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use airlock_tests::mount::Mount;
-use airlock_tests::{Counter, Home, Sandbox, noise};
+use airlock_tests::{Cmd, Home, Sandbox, eventually, noise, on_firecracker};
 use serde_json::Value;
 
 use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
+    let lacks_discard = on_firecracker() && Cmd::new("firecracker").arg("--version").ok().contains("v1.16.");
     vec![
         test!(with_reflinks_a_snapshot_costs_what_changed).needs_root(),
-        test!(a_full_host_disk_fails_the_snapshot_and_not_the_sandbox).needs_root(),
+        test!(a_checkpoint_stores_no_page_twice).needs_root(),
+        test!(freed_memory_is_not_stored),
+        test!(what_a_guest_deletes_goes_back_to_the_host).skip_if(lacks_discard, "needs Firecracker 1.17"),
         test!(gc_frees_only_what_nothing_refers_to),
     ]
 }
@@ -25,6 +30,7 @@ fn with_reflinks_a_snapshot_costs_what_changed() {
     let mount = Mount::new("xfs", 4);
     let home = Home::fresh_in(mount.path());
     assert_eq!(doctor_on_reflinks(&home), "ok");
+    home.airlock("storage init").fails(0, "needs no store");
     let source = Sandbox::create_in(&home, "");
     // Past the page cache, so that the disk changes and the memory doesn't.
     source.sh("yes | dd of=/big bs=1M count=64 iflag=fullblock oflag=direct; echo source >/x");
@@ -39,30 +45,46 @@ fn with_reflinks_a_snapshot_costs_what_changed() {
     assert_eq!([source.on_disk("/x"), second.on_disk("/x")], ["source", "source"]);
 }
 
-fn a_full_host_disk_fails_the_snapshot_and_not_the_sandbox() {
-    let mount = Mount::new("ext4", 2);
-    let home = Home::fresh_in(mount.path());
-    assert_eq!(doctor_on_reflinks(&home), "warning");
-    let sandbox = Sandbox::create_in(&home, "");
-    let counter = Counter::start(&sandbox);
-    let earlier = sandbox.checkpoint("");
-    let sum = sandbox.sh("head -c 1M /dev/urandom | tee /file /dev/shm/file | cksum; sync");
+fn mib_of(path: impl AsRef<Path>) -> u64 {
+    fs::metadata(path).unwrap().blocks() >> 11
+}
 
-    // The first leaves room for the disk's copy, so that the space runs out halfway.
-    for (leave, request) in [(64 << 20, "checkpoint"), (64 << 20, "pause"), (0, "fork"), (0, "pause")] {
-        let filler = mount.fill(leave);
-        sandbox.airlock(request).fails(125, "disk is full");
-        drop(filler);
-        counter.add(&sandbox, 1);
-        home.assert_no_orphans(&format!("after a {request} with {leave} bytes free"));
+fn what_a_guest_deletes_goes_back_to_the_host() {
+    let sandbox = Sandbox::create("");
+    let disk = sandbox.inspect()["disk_path"].as_str().unwrap().to_owned();
+    for _ in 0..2 {
+        sandbox.write_file("/file", 300).ok();
+        assert!(mib_of(&disk) >= 300);
+        sandbox.sh("rm /file");
+        eventually("the space's return", || mib_of(&disk) < 20);
     }
-    assert_eq!(home.airlock("snapshot ls -q").ok(), earlier.id);
+}
 
-    let [child] = sandbox.fork();
-    assert_eq!((counter.add(&child, 0), child.sh("cksum </dev/shm/file")), (4, sum.clone()));
-    assert_eq!(child.sh("touch /writable && dd if=/file bs=1M iflag=direct | cksum"), sum);
-    sandbox.rollback("", &earlier).ok();
-    assert_eq!(counter.add(&sandbox, 0), 0);
+fn freed_memory_is_not_stored() {
+    let sandbox = Sandbox::create("");
+    let before = mib_of(sandbox.checkpoint("").file("memory"));
+    sandbox.sh("yes | head -c 150M >/dev/shm/file; rm /dev/shm/file");
+    // The guest reports its free pages a few seconds later.
+    eventually("a small checkpoint", || mib_of(sandbox.checkpoint("").file("memory")) < before + 30);
+}
+
+fn a_checkpoint_stores_no_page_twice() {
+    let home = Home::fresh().with_store();
+    let sandbox = Sandbox::create_in(&home, "");
+    let sum = sandbox.sh("head -c 60M /dev/urandom | tee /dev/shm/file | cksum");
+    let first = sandbox.checkpoint("");
+    let unique = || home.storage_bytes("apparent") - home.storage_bytes("shared");
+    let before = unique();
+    let second = sandbox.checkpoint("");
+    let added_mib = unique().saturating_sub(before) >> 20;
+    assert!(added_mib < 8, "the second took {added_mib} MiB");
+
+    sandbox.sh("printf x | dd of=/dev/shm/file seek=1 bs=1M conv=notrunc");
+    let changed = sandbox.sh("cksum </dev/shm/file");
+    let third = sandbox.checkpoint("");
+    drop(first);
+    assert_eq!([&second, &third].map(|at| at.fork::<1>()[0].sh("cksum </dev/shm/file")), [sum, changed]);
+    assert_eq!(home.airlock("snapshot verify").ok().lines().count(), 2);
 }
 
 fn gc_frees_only_what_nothing_refers_to() {
