@@ -12,7 +12,6 @@ use airlock_common::error::{Context, Result, error};
 use airlock_common::socket;
 use airlock_common::spawn::find_program;
 use airlock_common::units::MIB;
-use serde::Serialize;
 
 use super::memory;
 use crate::capture::STATE_FILE;
@@ -36,7 +35,7 @@ const FIXED_ARGUMENTS: &str = "
     -nodefaults -no-user-config -nic none -display none -no-reboot
     -global virtio-mmio.force-legacy=false -global migration.send-configuration=off
     -mon chardev=qmp,mode=control -serial chardev:console
-    -device virtio-blk-device,drive=throttled-image -device virtio-blk-device,drive=throttled-disk,werror=enospc
+    -device virtio-blk-device,drive=image -device virtio-blk-device,drive=disk,werror=enospc
     -device virtio-serial-device,max_ports=3
     -device virtserialport,chardev=control,name=control -device virtserialport,chardev=net,name=net
     -device virtio-balloon-device,deflate-on-oom=on,free-page-reporting=on
@@ -65,17 +64,12 @@ pub fn socket_path(vm: &VmMetadata, name: &str) -> PathBuf {
 pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, Preparation)> {
     let mut command = Command::new(&vmm.binary);
     let mut inherit = Vec::new();
-    add_arguments(&mut command, &mut inherit, vm, launch).context("opening the VM's files")?;
+    add_arguments(&mut command, &mut inherit, vm, launch, &vmm.limits).context("opening the VM's files")?;
     command.arg("-cpu").arg(if vm.build.hides_virtualization {
         format!("{CPU},svm=off")
     } else {
         CPU.into()
     });
-    for (drive, read_only) in [("image", "on"), ("disk", "off")] {
-        command.arg("-object").arg(throttle_group(drive, &vmm.limits)?).arg("-blockdev");
-        command
-            .arg(format!("driver=throttle,node-name=throttled-{drive},throttle-group={drive},file={drive},read-only={read_only},discard=unmap"));
-    }
     if launch.mode == StartMode::Stopped && matches!(launch.source, Source::Snapshot(_)) {
         command.arg("-S");
     }
@@ -106,6 +100,7 @@ fn add_arguments(
     inherit: &mut Vec<OwnedFd>,
     vm: &VmMetadata,
     launch: &Launch,
+    limits: &Limits,
 ) -> io::Result<()> {
     let mut pass_fd = |fd: OwnedFd| {
         let number = fd.as_raw_fd();
@@ -127,9 +122,13 @@ fn add_arguments(
     for (set, name, path, read_only) in [(1, "image", &launch.image, "on"), (2, "disk", &launch.disk, "off")]
     {
         let file = pass_fd(File::options().read(true).write(read_only == "off").open(path)?.into());
+        // The `throttle` driver would count a discard's bytes, and ext4 discards up to 128 MiB for each block that it
+        // frees. The limits of `-drive` leave discards out.
         arguments += &format!(
-            " -add-fd fd={file},set={set} -blockdev driver=file,node-name={name},filename=/dev/fdset/{set},\
-             read-only={read_only},locking=off,drop-cache=off,discard=unmap"
+            " -add-fd fd={file},set={set} -drive if=none,id={name},driver=file,filename=/dev/fdset/{set},\
+             read-only={read_only},auto-read-only=off,locking=off,drop-cache=off,discard=unmap,\
+             throttling.bps-total={},throttling.iops-total={}",
+            limits.disk_rate.0, limits.disk_operations
         );
     }
     match &launch.source {
@@ -160,36 +159,4 @@ fn pipe_from_file(state: &Path) -> io::Result<OwnedFd> {
     rustix::pipe::fcntl_setpipe_size(&writer, state.len())?;
     writer.write_all(&state)?;
     Ok(reader.into())
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "kebab-case")]
-struct ThrottleGroup {
-    qom_type: &'static str,
-    id: &'static str,
-    limits: ThrottleLimits,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "kebab-case")]
-struct ThrottleLimits {
-    bps_total: u64,
-    iops_total: u32,
-}
-
-/// Returns the `-object` argument that limits the rate of a drive.
-fn throttle_group(id: &'static str, limits: &Limits) -> Result<String> {
-    let limits = ThrottleLimits { bps_total: limits.disk_rate.0, iops_total: limits.disk_operations };
-    serde_json::to_string(&ThrottleGroup { qom_type: "throttle-group", id, limits })
-        .context("encoding the disk's limits")
-}
-
-#[test]
-fn the_throttle_group_has_qemus_field_names() {
-    let limits =
-        Limits { disk_rate: airlock_common::config::Bytes(5), disk_operations: 7, ..Limits::default() };
-    assert_eq!(
-        throttle_group("rate", &limits).unwrap(),
-        r#"{"qom-type":"throttle-group","id":"rate","limits":{"bps-total":5,"iops-total":7}}"#
-    );
 }
