@@ -114,7 +114,7 @@ fn a_newer_client_is_told_what_to_do() {
 }
 
 fn a_newer_home_is_refused_untouched() {
-    let home = Home::empty();
+    let home = Home::fresh();
     home.airlock("key create").ok();
     home.airlock("shutdown").ok();
     let records = home.path().join("airlock.db");
