@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use airlock_tests::mount::Mount;
-use airlock_tests::{Cmd, Home, Sandbox, eventually, noise, on_firecracker};
+use airlock_tests::{Cmd, Home, Sandbox, eventually, noise, on_firecracker, private_kib};
 use serde_json::Value;
 
 use crate::{Test, test};
@@ -63,9 +63,15 @@ fn what_a_guest_deletes_goes_back_to_the_host() {
 fn freed_memory_is_not_stored() {
     let sandbox = Sandbox::create("");
     let before = mib_of(sandbox.checkpoint("").file("memory"));
-    sandbox.sh("yes | head -c 150M >/dev/shm/file; rm /dev/shm/file");
-    // The guest reports its free pages a few seconds later.
-    eventually("a small checkpoint", || mib_of(sandbox.checkpoint("").file("memory")) < before + 30);
+    let vmm = sandbox.vmm_pid();
+    sandbox.sh("yes | head -c 150M >/dev/shm/file");
+    let full_kib = private_kib(vmm);
+    sandbox.sh("rm /dev/shm/file");
+    // The guest reports free memory a few seconds later, and only in whole pieces of 2 MiB.
+    eventually("the memory's return", || private_kib(vmm) < full_kib - (100 << 10));
+    let after = mib_of(sandbox.checkpoint("").file("memory"));
+    println!("the memory's file grew from {before} to {after} MiB");
+    assert!(after < before + 60);
 }
 
 fn a_checkpoint_stores_no_page_twice() {
