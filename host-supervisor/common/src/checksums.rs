@@ -33,13 +33,13 @@ fn table_len(file_len: u64) -> u64 {
 }
 
 /// A file, open for reading, with its checksums if it has them.
-pub struct Summed {
+pub struct ChecksummedFile {
     pub file: File,
     len: u64,
     sums: Option<File>,
 }
 
-impl Summed {
+impl ChecksummedFile {
     /// Fails if the file's size is not the one that its checksums were made for.
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
@@ -124,8 +124,8 @@ impl Summed {
 
 /// Writes a new file's checksums. Blocks that it shares with `relative`, which must never change, are not read.
 pub fn write(path: &Path, relative: Option<&Path>) -> io::Result<()> {
-    let new = Summed::open(path)?;
-    let relative = relative.and_then(|relative| Summed::open(relative).ok());
+    let new = ChecksummedFile::open(path)?;
+    let relative = relative.and_then(|relative| ChecksummedFile::open(relative).ok());
     let Some((changed, relative)) = relative.and_then(|old| Some((new.changes_since(&old)?, old))) else {
         return new.inherit(path)?.flush();
     };
@@ -215,12 +215,12 @@ fn any_change_to_a_sparse_file_is_noticed() {
         unlink(&path).unwrap();
         let file = File::create(&path).unwrap();
         file.write_all_at(b"first", 0).and_then(|()| file.write_all_at(b"last", far)).unwrap();
-        let unsummed = Summed::open(&path).unwrap();
+        let unsummed = ChecksummedFile::open(&path).unwrap();
         assert!(!unsummed.verify().unwrap());
         write(&path, None).unwrap();
-        let summed = Summed::open(&path).unwrap();
+        let summed = ChecksummedFile::open(&path).unwrap();
         assert!(summed.verify().unwrap() && summed.load().unwrap() == unsummed.load().unwrap());
         change(&file).unwrap();
-        assert!(Summed::open(&path).and_then(|changed| changed.verify()).is_err());
+        assert!(ChecksummedFile::open(&path).and_then(|changed| changed.verify()).is_err());
     }
 }

@@ -123,7 +123,7 @@ impl Home {
 
     /// Returns the bytes that sandboxes and snapshots can still take.
     pub fn free_space(&self) -> std::io::Result<u64> {
-        crate::space::available_at(&self.folder(Folder::Sandboxes))
+        crate::space::available(&File::open(self.folder(Folder::Sandboxes))?)
     }
 
     pub fn folder(&self, folder: Folder) -> PathBuf {

@@ -48,10 +48,6 @@ pub fn available(file: &File) -> io::Result<u64> {
     Ok(free_on(file)?.min(under))
 }
 
-pub fn available_at(path: &Path) -> io::Result<u64> {
-    available(&File::open(path)?)
-}
-
 /// Returns a bound on what has been written to the store, but has taken no space under it yet. Elsewhere a write
 /// reserves its space at once, and this is zero.
 pub fn unflushed(file: &File) -> u64 {

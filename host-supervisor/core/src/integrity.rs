@@ -1,9 +1,9 @@
 //! Checks saved state. A restore checks what is quick to check, and [`verify_folder`] reads everything.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use airlock_common::checksums::{self, Summed};
+use airlock_common::checksums::{self, ChecksummedFile};
 use airlock_common::error::{Error, Result, error};
 use airlock_common::home::{Folder, Home};
 use airlock_vmm::{MEMORY_FILE, Machine, STATE_FILE};
@@ -23,13 +23,13 @@ fn damaged(path: &Path, cause: io::Error) -> Error {
 }
 
 /// Opens a file, unless it is empty or lacks the size that is given.
-fn open(path: &Path, size: Option<u64>) -> Result<Summed> {
+fn open(path: &Path, size: Option<u64>) -> Result<ChecksummedFile> {
     let check = || match (path.metadata()?.len(), size) {
         (0, _) => Err(io::Error::other("it is empty")),
         (len, Some(size)) if len != size => {
             Err(io::Error::other(format!("it has {len} bytes, and not {size}")))
         }
-        _ => Summed::open(path),
+        _ => ChecksummedFile::open(path),
     };
     check().map_err(|cause| damaged(path, cause))
 }
@@ -54,10 +54,13 @@ pub(crate) fn check_image(home: &Home, image: &str, names: &[&str]) -> Result<()
     names.iter().try_for_each(|name| check(&folder.join(name)))
 }
 
+fn snapshot_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    SNAPSHOT_FILES.iter().map(|name| folder.join(name)).filter(|path| path.exists())
+}
+
 /// Reads those of a snapshot's files that are in `folder`. Returns false if any has no checksums.
 pub(crate) fn verify_folder(folder: &Path) -> Result<bool> {
-    let mut paths = SNAPSHOT_FILES.iter().map(|name| folder.join(name)).filter(|path| path.exists());
-    paths.try_fold(true, |has_sums, path| Ok(verify(&path)? && has_sums))
+    snapshot_files(folder).try_fold(true, |has_sums, path| Ok(verify(&path)? && has_sums))
 }
 
 /// An image's id is its checksum, unless someone has put it there by hand.
@@ -73,6 +76,5 @@ pub(crate) fn verify_image(home: &Home, id: &str) -> Result<()> {
 
 /// Gives checksums to a snapshot's files that have come from elsewhere.
 pub fn add_checksums(folder: &Path) -> io::Result<()> {
-    let mut paths = SNAPSHOT_FILES.iter().map(|name| folder.join(name)).filter(|path| path.exists());
-    paths.try_for_each(|path| checksums::write(&path, None))
+    snapshot_files(folder).try_for_each(|path| checksums::write(&path, None))
 }

@@ -88,11 +88,17 @@ impl LiveVm {
     /// Stops the guest, and takes what has changed in its memory. Success or not, it stays stopped.
     pub async fn stop(&self) -> Result<(Capture, SaveInfo)> {
         self.guest.hold();
-        let quiet = self
-            .vm
-            .while_alive(self.guest.quiesce(QuiesceRequest { template: false }, QUIESCE_DEADLINE))
-            .await;
-        if let Err(error) = &quiet {
+        let mut quiesced = false;
+        let capture = self.vm.capture(async { quiesced = self.quiesce().await }).await?;
+        crash::point("snapshot.captured");
+        Ok((capture, SaveInfo { build: self.vm.metadata.build.clone(), quiesced }))
+    }
+
+    /// Freezes the guest and drops its links. Returns false if it did not freeze.
+    async fn quiesce(&self) -> bool {
+        let request = QuiesceRequest { template: false };
+        let frozen = self.vm.while_alive(self.guest.quiesce(request, QUIESCE_DEADLINE)).await;
+        if let Err(error) = &frozen {
             tracing::warn!(vm = self.vm.metadata.id, "the snapshot will be only crash-consistent: {error}");
         }
         self.guest.disconnect().await;
@@ -100,9 +106,7 @@ impl LiveVm {
             network.hold().await;
         }
         crash::point("snapshot.quiesced");
-        let capture = self.vm.capture().await?;
-        crash::point("snapshot.captured");
-        Ok((capture, SaveInfo { build: self.vm.metadata.build.clone(), quiesced: quiet.is_ok() }))
+        frozen.is_ok()
     }
 
     /// Undoes `stop`, whether or not that `captured` the guest. It fails only if the CPUs stay stopped.

@@ -43,6 +43,10 @@ async fn supervise(home: Home, replace: bool, agent: &'static [u8]) -> Result<()
         return Ok(());
     }
     let log = log::start(&home).context("opening the supervisor's log")?;
+    // A home from a newer release is refused before anything in it is moved or written.
+    if home.database().exists() {
+        Store::open(&home)?;
+    }
     let block_store = BlockStore(&home);
     let opened = block_store.open(|| Vm::any_runs(&home));
     let served = async {
@@ -57,7 +61,6 @@ async fn supervise(home: Home, replace: bool, agent: &'static [u8]) -> Result<()
 }
 
 async fn run_locked(home: &Home, log: &File, agent: &'static [u8]) -> Result<()> {
-    // The records come first, so that a home from a newer release is refused before anything is written to it.
     let store = Store::open(home)?;
     let cluster = Connection::open(home)?;
     let supervisor =

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use airlock_common::checksums::{self, Summed, Table};
+use airlock_common::checksums::{self, ChecksummedFile, Table};
 use airlock_common::files::{self, PAGE};
 use airlock_common::space;
 
@@ -24,7 +24,7 @@ pub struct Capture {
     /// The guest has given these up, so they may hold anything.
     pub(crate) freed: Vec<Range<u64>>,
     /// This memory file holds all the other pages. Without one, they are zero.
-    pub(crate) base: Option<Summed>,
+    pub(crate) base: Option<ChecksummedFile>,
     pub(crate) memory_bytes: u64,
 }
 
@@ -111,11 +111,18 @@ fn zeroed_and_freed_pages_become_holes_and_the_rest_of_the_base_stays() {
     pages.write_all_at(&[[0; 4096], [8; 4096]].concat(), PAGE).unwrap();
     let changed = files::data_ranges(&pages).unwrap();
     let freed = Vec::from_iter(Some(3 * PAGE..4 * PAGE));
-    Capture { state: vec![], pages, changed, freed, base: Summed::open(&base).ok(), memory_bytes: 5 * PAGE }
-        .write_into(folder.path())
-        .unwrap();
+    Capture {
+        state: vec![],
+        pages,
+        changed,
+        freed,
+        base: ChecksummedFile::open(&base).ok(),
+        memory_bytes: 5 * PAGE,
+    }
+    .write_into(folder.path())
+    .unwrap();
     assert_eq!(fs::read(&memory).unwrap(), [7, 0, 8, 0, 7].map(|byte| [byte; 4096]).concat());
-    let written = Summed::open(&memory).unwrap();
+    let written = ChecksummedFile::open(&memory).unwrap();
     assert_eq!(files::total_len(&files::data_ranges(&written.file).unwrap()), 3 * PAGE);
     assert!(written.verify().unwrap());
 }

@@ -241,11 +241,14 @@ impl Vm {
         outcome.map_err(|error| error.with_suffix(self.console.error_suffix()))
     }
 
-    /// Stops the CPUs, and captures the devices' state and the changed memory.
-    pub async fn capture(&self) -> Result<Capture> {
-        match self.metadata.build.backend {
-            Backend::Firecracker => self.while_alive(firecracker::capture(&self.metadata, self.pid())).await,
-            Backend::Qemu => self.while_alive(qemu::capture(&self.metadata, self.pid())).await,
+    /// Runs `quiesce`, stops the CPUs, and captures the devices' state and the changed memory.
+    pub async fn capture(&self, quiesce: impl Future<Output = ()>) -> Result<Capture> {
+        let vm = &self.metadata;
+        let baseline = (vm.build.backend == Backend::Qemu).then(|| qemu::read_baseline(vm));
+        quiesce.await;
+        match baseline {
+            None => self.while_alive(firecracker::capture(vm, self.pid())).await,
+            Some(baseline) => self.while_alive(qemu::capture(vm, self.pid(), baseline?)).await,
         }
     }
 

@@ -51,22 +51,27 @@ impl BlockStore<'_> {
     pub fn open(&self, has_running_vms: impl FnOnce() -> bool) -> Result<()> {
         if self.is_in_use() {
             self.mount()?;
-        } else {
-            let is_new = !self.image().exists() && self.is_wanted();
-            if !(is_new || self.image().exists()) || has_running_vms() {
-                return Ok(());
-            }
-            if let Err(error) = if is_new { self.create() } else { Ok(()) }.and_then(|()| self.mount()) {
-                tracing::warn!("going on without a block store: {error}");
-                // An image that is not this supervisor's may be waiting for a password to `sudo`.
-                if is_new {
-                    self.remove_unused();
-                }
-                return Ok(());
-            }
+        } else if !self.start_using(has_running_vms) {
+            return Ok(());
         }
         space::register_store(&self.root(), &self.image()).context("opening the block store")?;
         migrate::move_in(self.0, &self.root()).context("moving the home's files into the block store")
+    }
+
+    /// Mounts a store that is not yet in use, and first makes it if it is wanted. Returns whether it is mounted.
+    fn start_using(&self, has_running_vms: impl FnOnce() -> bool) -> bool {
+        let is_new = !self.image().exists();
+        if is_new && !self.is_wanted() || has_running_vms() {
+            return false;
+        }
+        let created = if is_new { self.create() } else { Ok(()) };
+        let Err(error) = created.and_then(|()| self.mount()) else { return true };
+        tracing::warn!("going on without a block store: {error}");
+        // An image that is not this supervisor's may be waiting for a password to `sudo`.
+        if is_new {
+            self.remove_unused();
+        }
+        false
     }
 
     /// Says whether the home is new, and gets a store unasked.

@@ -139,7 +139,7 @@ impl BootSnapshots {
                 .while_alive(prepare_for_snapshot(&vm.live, template.warm.is_some()))
                 .await
                 .context(failing)?;
-            let capture = vm.live.vm.capture().await?;
+            let capture = vm.live.vm.capture(async {}).await?;
             let folder = vm.folder.path();
             let save = || {
                 capture.write_into(out.path())?;

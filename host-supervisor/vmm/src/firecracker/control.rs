@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use airlock_common::checksums::{self, Summed};
+use airlock_common::checksums::{self, ChecksummedFile};
 use airlock_common::error::{Context, Result};
 use airlock_common::{files, procfs, space};
 use firecracker_rs_sdk::models::SnapshotType;
@@ -45,7 +45,7 @@ pub async fn start(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<()> {
 /// was kept. Without it, all of memory is saved.
 pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
     static EXACT_HOLES: OnceLock<bool> = OnceLock::new();
-    let base = Summed::open(&vm.base())
+    let base = ChecksummedFile::open(&vm.base())
         .ok()
         .filter(|base| base.file.metadata().is_ok_and(|file| file.len() == vm.machine.memory_bytes))
         .filter(|_| *EXACT_HOLES.get_or_init(|| files::holes_are_exact(&vm.folder).unwrap_or(false)));

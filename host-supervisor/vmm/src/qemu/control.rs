@@ -34,8 +34,11 @@ pub async fn resume(vm: &VmMetadata) -> Result<()> {
     monitor(vm).await?.run(Request::Cont {}).await.map(drop)
 }
 
-pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
-    let baseline = block_in_place(|| Baseline::read(vm)).context("opening the base memory")?;
+pub fn read_baseline(vm: &VmMetadata) -> Result<Baseline> {
+    block_in_place(|| Baseline::read(vm)).context("opening the base memory")
+}
+
+pub async fn capture(vm: &VmMetadata, pid: u32, baseline: Baseline) -> Result<Capture> {
     let mut qmp = monitor(vm).await?;
     qmp.run(Request::Stop {}).await?;
     airlock_common::crash::point("snapshot.stopped");

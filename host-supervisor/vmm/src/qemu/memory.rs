@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use airlock_common::checksums::{self, Summed};
+use airlock_common::checksums::{self, ChecksummedFile};
 use airlock_common::files::PAGE;
 use airlock_common::{extents, space};
 use seccompiler::{
@@ -47,7 +47,7 @@ pub fn read_only_filter() -> Result<BpfProgram, seccompiler::BackendError> {
 /// What a capture compares the guest's memory with. It is read before the guest stops.
 pub struct Baseline {
     /// The memory of the last snapshot, or else the file that QEMU has mapped.
-    pub last: Summed,
+    pub last: ChecksummedFile,
     last_sums: Vec<u64>,
     mapped_sums: Vec<u64>,
 }
@@ -60,10 +60,10 @@ pub struct Changes {
 
 impl Baseline {
     pub fn read(vm: &VmMetadata) -> io::Result<Self> {
-        let mapped = Summed::open(&vm.base())?;
+        let mapped = ChecksummedFile::open(&vm.base())?;
         let mapped_sums = mapped.load()?;
         // A snapshot that has been cut short since must not spoil the next.
-        let last = Summed::open(&vm.last()).and_then(|last| Ok((last.load()?, last))).ok();
+        let last = ChecksummedFile::open(&vm.last()).and_then(|last| Ok((last.load()?, last))).ok();
         let last = last.filter(|(sums, _)| sums.len() == mapped_sums.len());
         let (last_sums, last) = last.unwrap_or_else(|| (mapped_sums.clone(), mapped));
         if mapped_sums.len() as u64 * PAGE != vm.machine.memory_bytes {

@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_checkpoint_stores_no_page_twice).needs_root(),
         test!(freed_memory_is_not_stored),
         test!(what_a_guest_deletes_goes_back_to_the_host).skip_if(lacks_discard, "needs Firecracker 1.17"),
+        test!(discards_do_not_count_against_the_disks_rate).skip_if(lacks_discard, "needs Firecracker 1.17"),
         test!(gc_frees_only_what_nothing_refers_to),
     ]
 }
@@ -58,6 +59,16 @@ fn what_a_guest_deletes_goes_back_to_the_host() {
         sandbox.sh("rm /file");
         eventually("the space's return", || mib_of(&disk) < 20);
     }
+}
+
+fn discards_do_not_count_against_the_disks_rate() {
+    let sandbox = Sandbox::create("--disk 512G");
+    // Counted as writes, these bytes would hold the drive up for longer than any test may take.
+    let trimmed = sandbox
+        .sh("mount $(grep -lx 0 /sys/block/vd*/ro | sed 's|/sys/block|/dev|; s|/ro||') /mnt; fstrim -v /mnt");
+    assert!(trimmed.contains("GiB"), "{trimmed}");
+    sandbox.sh("echo written | dd of=/x conv=fsync");
+    assert_eq!(sandbox.on_disk("/x"), "written");
 }
 
 fn freed_memory_is_not_stored() {
