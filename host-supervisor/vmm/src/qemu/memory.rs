@@ -5,10 +5,12 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::Mutex;
 
 use airlock_common::checksums::{self, ChecksummedFile};
 use airlock_common::files::PAGE;
-use airlock_common::{extents, space};
+use airlock_common::locks::lock;
+use airlock_common::{extents, procfs, space};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
     TargetArch,
@@ -22,6 +24,8 @@ const SWAPPED: u64 = 1 << 62;
 const FILE_PAGE: u64 = 1 << 61;
 /// A piece this small is still in the CPU's cache when it is hashed.
 const PIECE_BYTES: u64 = 256 << 10;
+/// QEMU doesn't say which pages have changed since the last snapshot, so all are hashed while the guest stands still.
+const MAX_THREADS: usize = 4;
 
 /// Lets QEMU map a memory file that it can't write, which versions before 8.2 have no option for.
 ///
@@ -95,18 +99,32 @@ impl Baseline {
         }
 
         let pages = tempfile::tempfile_in(&vm.folder)?;
-        let mut changed = Vec::new();
-        let mut buffer = vec![0; PIECE_BYTES as usize];
-        for range in private {
-            for offset in range.clone().step_by(buffer.len()) {
-                let piece = &mut buffer[..PIECE_BYTES.min(range.end - offset) as usize];
-                if !peek(pid, start + offset, piece) {
-                    memory.read_exact_at(piece, start + offset)?;
+        let pieces = private.into_iter().flat_map(|range| {
+            range
+                .clone()
+                .step_by(PIECE_BYTES as usize)
+                .map(move |start| start..range.end.min(start + PIECE_BYTES))
+        });
+        let pieces = Mutex::new(pieces);
+        let copy = || {
+            let mut changed = Vec::new();
+            let mut buffer = vec![0; PIECE_BYTES as usize];
+            for range in std::iter::from_fn(|| lock(&pieces).next()) {
+                let piece = &mut buffer[..(range.end - range.start) as usize];
+                if !peek(pid, start + range.start, piece) {
+                    memory.read_exact_at(piece, start + range.start)?;
                 }
-                changed.extend(self.copy_changed(offset, piece, &pages)?);
+                changed.extend(self.copy_changed(range.start, piece, &pages)?);
             }
-        }
-        Ok(Changes { pages, changed: extents::union(changed), freed })
+            io::Result::Ok(changed)
+        };
+        let changed = std::thread::scope(|scope| {
+            let helpers: Vec<_> = (1..procfs::cpus().min(MAX_THREADS)).map(|_| scope.spawn(copy)).collect();
+            let own = copy();
+            let theirs = helpers.into_iter().map(|helper| helper.join().expect("copying does not panic"));
+            theirs.chain([own]).collect::<io::Result<Vec<_>>>()
+        })?;
+        Ok(Changes { pages, changed: extents::union(changed.concat()), freed })
     }
 
     /// Writes those pages of `piece` that differ into `pages`, and returns where they are.
