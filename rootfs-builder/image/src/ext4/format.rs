@@ -16,8 +16,8 @@ const JOURNAL_INODE: u32 = 8;
 /// The inodes before this one are reserved, so it is also the count of those in use.
 const LOST_AND_FOUND_INODE: u32 = 11;
 
-/// has_journal, ext_attr, dir_index, and sparse_super2 with no backups.
-const COMPATIBLE: u32 = 0x4 | 0x8 | 0x20 | 0x200;
+/// has_journal, ext_attr and dir_index.
+const COMPATIBLE: u32 = 0x4 | 0x8 | 0x20;
 /// filetype, extent and flex_bg.
 const INCOMPATIBLE: u32 = 0x2 | 0x40 | 0x200;
 /// sparse_super, large_file, huge_file, dir_nlink, extra_isize and metadata_csum.
@@ -39,10 +39,15 @@ fn crc(seed: u32, parts: &[&[u8]]) -> u32 {
     !parts.iter().fold(!seed, |crc, part| crc32c::crc32c_append(crc, part))
 }
 
-fn bitmap_without(free: Range<u32>) -> Vec<u8> {
+fn bitmap_without(free: impl IntoIterator<Item = Range<u32>>) -> Vec<u8> {
     let mut bitmap = vec![0xff; BLOCK];
-    free.for_each(|bit| bitmap[bit as usize / 8] &= !(1 << (bit % 8)));
+    free.into_iter().flatten().for_each(|bit| bitmap[bit as usize / 8] &= !(1 << (bit % 8)));
     bitmap
+}
+
+/// Says whether a group begins with a copy of the superblock and the descriptors.
+fn has_superblock(group: u32) -> bool {
+    group == 0 || [3u32, 5, 7].into_iter().any(|base| base.pow(group.ilog(base)) == group)
 }
 
 /// The public fields, apart from the counts, are the first block of each area.
@@ -50,10 +55,12 @@ pub(super) struct Layout {
     pub groups: u32,
     pub block_bitmaps: u32,
     pub inode_bitmaps: u32,
-    pub inode_tables: u32,
+    pub inode_tables: Vec<u32>,
     pub root: u32,
     pub journal: u32,
+    /// All is used before this block, apart from the gaps.
     pub used_blocks: u32,
+    gaps: Vec<Range<u32>>,
     blocks: u32,
     inodes_per_group: u32,
     uuid: [u8; 16],
@@ -67,10 +74,21 @@ impl Layout {
         let groups = blocks.div_ceil(BLOCKS_PER_GROUP);
         let inodes_per_group = (blocks / BLOCKS_PER_INODE / groups).next_multiple_of(INODES_PER_BLOCK);
         let block_bitmaps = 1 + groups.div_ceil((BLOCK / DESCRIPTOR_BYTES) as u32);
-        let inode_tables = block_bitmaps + 2 * groups;
-        let root = inode_tables + groups * (inodes_per_group / INODES_PER_BLOCK);
+        let mut next = block_bitmaps + 2 * groups;
+        let mut gaps = Vec::new();
+        let mut allocate = |len: u32| {
+            let group = (next + len - 1) / BLOCKS_PER_GROUP;
+            let start = group * BLOCKS_PER_GROUP;
+            if next <= start && has_superblock(group) {
+                gaps.push(next..start);
+                next = start + block_bitmaps;
+            }
+            next += len;
+            next - len
+        };
+        let inode_tables = (0..groups).map(|_| allocate(inodes_per_group / INODES_PER_BLOCK)).collect();
         // A journal fills up as it is used, and every snapshot then copies it. So it is from 4 to 32 MiB.
-        let journal_blocks = (blocks / 64).clamp(1024, 8192);
+        let root = allocate(2 + (blocks / 64).clamp(1024, 8192));
         Self {
             groups,
             block_bitmaps,
@@ -78,7 +96,8 @@ impl Layout {
             inode_tables,
             root,
             journal: root + 2,
-            used_blocks: root + 2 + journal_blocks,
+            used_blocks: next,
+            gaps,
             blocks,
             inodes_per_group,
             uuid,
@@ -95,7 +114,7 @@ impl Layout {
         set!(bytes,
             0x00 => inodes,
             0x04 => self.blocks,
-            0x0c => self.blocks - self.used_blocks,
+            0x0c => (0..self.groups).map(|group| self.free_count(group)).sum::<u32>(),
             0x10 => inodes - LOST_AND_FOUND_INODE,
             0x18 => 2u32, // Blocks are 1024 << 2 bytes,
             0x1c => 2u32, // and so are clusters.
@@ -135,9 +154,16 @@ impl Layout {
     }
 
     /// Counts from the group's first block.
-    fn free_blocks(&self, group: u32) -> Range<u32> {
-        let within = |block: u32| block.saturating_sub(group * BLOCKS_PER_GROUP).min(BLOCKS_PER_GROUP);
-        within(self.used_blocks)..within(self.blocks)
+    fn free_blocks(&self, group: u32) -> impl Iterator<Item = Range<u32>> {
+        let first = if has_superblock(group) { self.block_bitmaps } else { 0 };
+        let within =
+            move |block: u32| block.saturating_sub(group * BLOCKS_PER_GROUP).clamp(first, BLOCKS_PER_GROUP);
+        let free = self.gaps.iter().cloned().chain(Some(self.used_blocks..self.blocks));
+        free.map(move |range| within(range.start)..within(range.end))
+    }
+
+    fn free_count(&self, group: u32) -> u32 {
+        self.free_blocks(group).map(|range| range.len() as u32).sum()
     }
 
     pub(super) fn block_bitmap(&self, group: u32) -> Vec<u8> {
@@ -145,7 +171,7 @@ impl Layout {
     }
 
     pub(super) fn first_inode_bitmap(&self) -> Vec<u8> {
-        bitmap_without(LOST_AND_FOUND_INODE..self.inodes_per_group)
+        bitmap_without(Some(LOST_AND_FOUND_INODE..self.inodes_per_group))
     }
 
     /// Only the first group has inodes in use, and so `inode_bitmap` is that group's.
@@ -178,8 +204,8 @@ impl Layout {
         set!(bytes,
             0x00 => self.block_bitmaps + group,
             0x04 => self.inode_bitmaps + group,
-            0x08 => self.inode_tables + group * (self.inodes_per_group / INODES_PER_BLOCK),
-            0x0c => self.free_blocks(group).len() as u16,
+            0x08 => self.inode_tables[group as usize],
+            0x0c => self.free_count(group) as u16,
             0x0e => free_inodes as u16,
             0x12 => flags,
             0x1c => free_inodes as u16, // None of the free inodes has ever been used.

@@ -4,6 +4,9 @@
 //! beyond it are left for the kernel to initialise. The order of blocks is:
 //!
 //! superblock, group descriptors, block bitmaps, inode bitmaps, inode tables, `/`, `/lost+found`, journal
+//!
+//! The groups that keep backups of the first two have room for them, since the kernel grows no other kind of ext4.
+//! It is the kernel that writes those backups, when it does.
 
 mod format;
 
@@ -31,7 +34,8 @@ pub fn create_disk(out: &Path, bytes: u64) -> Result<(), Error> {
 fn write(file: &File, bytes: u64) -> io::Result<()> {
     let mut random = [[0; 16]; 2];
     rustix::rand::getrandom(random.as_flattened_mut(), rustix::rand::GetRandomFlags::empty())?;
-    let layout = Layout::new((bytes / BLOCK as u64) as u32, random);
+    // A last group of whole MiB has room for its backups.
+    let layout = Layout::new(((bytes >> 20 << 20) / BLOCK as u64) as u32, random);
     let put = |block: u32, data: &[u8]| file.write_all_at(data, u64::from(block) * BLOCK as u64);
     file.set_len(bytes)?;
 
@@ -48,7 +52,7 @@ fn write(file: &File, bytes: u64) -> io::Result<()> {
     }
     put(1, &descriptors)?;
     put(layout.inode_bitmaps, &inode_bitmap)?;
-    put(layout.inode_tables, &layout.first_inodes())?;
+    put(layout.inode_tables[0], &layout.first_inodes())?;
     put(layout.root, &layout.folders())?;
     put(layout.journal, &layout.journal_superblock())?;
     file.write_all_at(&layout.superblock(), 1024)
