@@ -288,7 +288,8 @@ def test_the_key_and_its_sandbox_work_through_serve(old, cli):
     old.server.start()
     with old.server as server:
         assert server.api("GET", "/sandboxes", key="not-a-key").status == 401
-        listed = [row["sandboxID"] for row in server.api("GET", "/sandboxes").json()]
+        # This route lists paused sandboxes too, and `storage init` pauses all.
+        listed = [row["sandboxID"] for row in server.api("GET", "/v2/sandboxes").json()]
         assert listed == [old.served_sandbox["sandboxID"]]
         assert read_file(server, old.served_sandbox) == "written before"
 
