@@ -100,20 +100,22 @@ on_firecracker() {
     cp -al "$images" "$work/payload/e2e-work/"
     [[ ! -d $bin/e2e-work/wheels ]] || cp -al "$bin/e2e-work/wheels" "$work/payload/e2e-work/"
     [[ $program != bench || ! -d $bin/e2e-work/microsandbox ]] || cp -rH "$bin/e2e-work/microsandbox" "$work/payload/e2e-work/"
+    [[ ${AIRLOCK_TEST_LANE:-} != machine ]] || cp -al "$bin/e2e-work/machine" "$work/payload/e2e-work/"
     cp "$bin/airlock" "$bin/$program" "$(command -v firecracker)" "$(command -v jailer)" "$work/payload/"
     cp "$bin/airlock-rootfs" "$(command -v busybox)" "$work/payload/"
+    [[ ${AIRLOCK_TEST_LANE:-} != machine ]] || cp "$(command -v docker-registry)" "$work/payload/"
     ! command -v other-firecracker >/dev/null || cp "$(command -v other-firecracker)" "$work/payload/"
-    # The base image has no tools for file systems, so this host's go along, with their libraries.
+    # The base image has no tools for file systems or SSH, so this host's go along, with their libraries.
     local tool
-    for tool in mke2fs mkfs.ext4 e2fsck mkfs.xfs; do
+    for tool in mke2fs mkfs.ext4 e2fsck mkfs.xfs ssh ssh-agent scp sftp; do
         cp "$(command -v $tool)" "$work/payload/"
-        ldd "$work/payload/$tool" | awk '$2 == "=>" && $1 !~ /^libc\./ { print $3 }' | xargs cp -t "$work/payload/lib"
+        ldd "$work/payload/$tool" | awk '$2 == "=>" && $1 !~ /^libc\./ { print $3 }' | xargs -r cp -t "$work/payload/lib"
     done
     # shellcheck disable=SC2016  # The guest's shell expands these.
     tar -C "$work/payload" -c . | "${outer[@]}" run -i --memory 10G --disk 64G \
         -e AIRLOCK_BACKEND=firecracker -e "AIRLOCK_TEST_LANE=${AIRLOCK_TEST_LANE:-}" -e AIRLOCK_TEST_NESTED=1 -- sh -ec '
             mkdir /lane && tar -C /lane -x --no-same-owner && chmod 755 /lane
-            cp -n /lane/lib/* /usr/lib/x86_64-linux-gnu/
+            cp -n /lane/lib/* /usr/lib/x86_64-linux-gnu/ && cp /lane/ssh /usr/bin/
             modprobe -a kvm-amd loop veth && chgrp users /dev/kvm && chmod 660 /dev/kvm
             PATH=/lane:$PATH exec "$@"' lane "$program" "$@" || status=$?
     "${outer[@]}" shutdown

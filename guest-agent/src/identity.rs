@@ -5,11 +5,13 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use airlock_protocol::guest::Identity;
 use anyhow::Context;
 use nix::mount::{MsFlags, mount};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_settime};
 use nix::unistd::sethostname;
@@ -22,24 +24,64 @@ pub struct IdentityFiles {
     hosts: File,
     machine_id: File,
     resolver: File,
+    /// These keep the workload's edits to `hosts` and `resolver` on the disk. They are empty until it makes one.
+    saved_hosts: File,
+    saved_resolver: File,
     random: File,
     applied_hostname: std::sync::Mutex<String>,
 }
 
 impl IdentityFiles {
-    pub fn create(dir: &Path) -> io::Result<Self> {
+    pub fn create(dir: &Path, disk: &Path) -> io::Result<Self> {
         let create = |name| File::create_new(dir.join(name));
+        // A disk that has run out of inodes must still boot.
+        let saved = |name: &str| {
+            let open = |path| File::options().read(true).write(true).create(true).truncate(false).open(path);
+            open(disk.join(name)).or_else(|_| open(dir.join(name).with_extension("saved")))
+        };
         let files = Self {
             hostname: create("hostname")?,
             hosts: create("hosts")?,
             machine_id: create("machine-id")?,
             resolver: create("resolv.conf")?,
+            saved_hosts: saved("hosts")?,
+            saved_resolver: saved("resolv.conf")?,
             random: File::open("/dev/urandom")?,
             applied_hostname: Default::default(),
         };
         overwrite(&files.hosts, "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")?;
         overwrite(&files.resolver, &format!("nameserver {}\n", airlock_protocol::net::GATEWAY))?;
+        for (file, saved) in files.editable() {
+            if saved.metadata()?.len() > 0 {
+                overwrite(file, &read(saved)?)?;
+            }
+        }
         Ok(files)
+    }
+
+    fn editable(&self) -> [(&File, &File); 2] {
+        [(&self.hosts, &self.saved_hosts), (&self.resolver, &self.saved_resolver)]
+    }
+
+    /// Saves each edit for the next boot, on a thread that may wait on the disk.
+    pub fn save_edits(self: &Arc<Self>) -> io::Result<()> {
+        let edits = Inotify::init(InitFlags::IN_CLOEXEC)?;
+        // The agent never closes its own descriptors, so its writes cause no event.
+        let watch = |(file, _)| edits.add_watch(fd_path(file).as_str(), AddWatchFlags::IN_CLOSE_WRITE);
+        let watches = self.editable().into_iter().map(watch).collect::<Result<Vec<_>, _>>()?;
+        let files = self.clone();
+        let save = move || {
+            while let Ok(events) = edits.read_events() {
+                for (watch, (file, saved)) in watches.iter().zip(files.editable()) {
+                    if events.iter().any(|event| event.wd == *watch) {
+                        let _ = read(file)
+                            .and_then(|text| overwrite(saved, &text))
+                            .and_then(|()| saved.sync_data());
+                    }
+                }
+            }
+        };
+        std::thread::Builder::new().spawn(save).map(drop)
     }
 
     pub fn mount_in_etc(&self) -> anyhow::Result<()> {
@@ -55,8 +97,7 @@ impl IdentityFiles {
                 let _ = fs::remove_file(target);
                 File::create(target).with_context(|| format!("making {target}"))?;
             }
-            let source = format!("/proc/self/fd/{}", file.as_raw_fd());
-            mount(Some(source.as_str()), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
+            mount(Some(fd_path(file).as_str()), target, None::<&str>, MsFlags::MS_BIND, None::<&str>)
                 .map_err(io::Error::from)
                 .with_context(|| format!("mounting {target}"))?;
         }
@@ -79,10 +120,18 @@ impl IdentityFiles {
         sethostname(&identity.hostname)?;
         overwrite(&self.hostname, &format!("{}\n", identity.hostname))?;
         overwrite(&self.machine_id, &format!("{}\n", identity.machine_id))?;
-        let mut hosts = vec![0; self.hosts.metadata()?.len() as usize];
-        self.hosts.read_exact_at(&mut hosts, 0)?;
-        overwrite(&self.hosts, &with_hostname(&String::from_utf8_lossy(&hosts), &identity.hostname))
+        overwrite(&self.hosts, &with_hostname(&read(&self.hosts)?, &identity.hostname))
     }
+}
+
+fn fd_path(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+fn read(file: &File) -> io::Result<String> {
+    let mut contents = vec![0; file.metadata()?.len() as usize];
+    file.read_exact_at(&mut contents, 0)?;
+    Ok(String::from_utf8_lossy(&contents).into_owned())
 }
 
 fn overwrite(file: &File, text: &str) -> io::Result<()> {

@@ -22,8 +22,8 @@ struct RandPoolInfo {
 mod raw {
     use libc::{c_int, ifreq, rtentry};
     use nix::{
-        ioctl_none, ioctl_readwrite, ioctl_readwrite_bad, ioctl_write_int_bad, ioctl_write_ptr_bad,
-        request_code_write,
+        ioctl_none, ioctl_readwrite, ioctl_readwrite_bad, ioctl_write_int_bad, ioctl_write_ptr,
+        ioctl_write_ptr_bad, request_code_write,
     };
 
     /// The size in this request's number leaves out the buffer at the end of `rand_pool_info`.
@@ -33,6 +33,7 @@ mod raw {
     ioctl_none!(rndreseedcrng, b'R', 0x07);
     ioctl_readwrite!(fifreeze, b'X', 119, c_int);
     ioctl_readwrite!(fithaw, b'X', 120, c_int);
+    ioctl_write_ptr!(ext4_resize_fs, b'f', 16, u64);
     ioctl_write_ptr_bad!(fionbio, libc::FIONBIO, c_int);
     ioctl_write_int_bad!(tiocsctty, libc::TIOCSCTTY);
     ioctl_readwrite_bad!(tunsetiff, libc::TUNSETIFF, ifreq);
@@ -63,6 +64,12 @@ pub fn set_frozen(file_system: impl AsFd, frozen: bool) -> io::Result<()> {
     let request = if frozen { raw::fifreeze } else { raw::fithaw };
     // SAFETY: both requests ignore their argument.
     unsafe { request(file_system.as_fd().as_raw_fd(), &mut 0) }?;
+    Ok(())
+}
+
+pub fn resize_ext4(file_system: impl AsFd, blocks: u64) -> io::Result<()> {
+    // SAFETY: the request reads one `u64`.
+    unsafe { raw::ext4_resize_fs(file_system.as_fd().as_raw_fd(), &blocks) }?;
     Ok(())
 }
 

@@ -5,8 +5,12 @@
 mod account;
 mod blocking;
 mod device;
+mod disk;
+mod environment;
 mod files;
+mod helpers;
 mod identity;
+mod image_init;
 mod init;
 mod ioctl;
 mod job;
@@ -15,11 +19,14 @@ mod net;
 mod process;
 mod quiesce;
 mod reply_cache;
+mod restart;
 mod server;
 mod service;
 mod stats;
+mod thrashing;
 mod trust;
 mod tunnel;
+mod underlay;
 
 use std::process::ExitCode;
 
@@ -27,6 +34,9 @@ use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::termios::tcdrain;
 
 fn main() -> ExitCode {
+    if let Some(code) = helpers::run() {
+        return code;
+    }
     let Some(guest) = init::Guest::detect() else {
         eprintln!("airlock-guest-agent runs only as the init of an Airlock guest; use `airlock run`");
         return ExitCode::FAILURE;
@@ -51,6 +61,11 @@ fn serve(guest: &init::Guest) -> anyhow::Result<()> {
     runtime.block_on(async {
         let transport = guest.transport();
         let agent = service::Agent::new(system)?;
+        tokio::spawn(async {
+            if let Err(error) = thrashing::watch().await {
+                eprintln!("airlock-guest-agent: thrashing will go unnoticed: {error}");
+            }
+        });
         let network = async {
             // Commands must keep working even if root breaks the network.
             if let Err(error) = net::serve(transport, device).await {

@@ -2,19 +2,21 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use airlock_protocol::Describe;
 use airlock_protocol::guest::failure::Kind;
 use airlock_protocol::guest::guest_server::Guest;
 use airlock_protocol::guest::{
-    self, Failure, FileOp, FileWork, FromJob, Open, QuiesceRequest, Reply, ToJob, WakeRequest, reply,
-    request, to_job, work,
+    self, Command, Failure, FileOp, FileWork, FromJob, Open, QuiesceRequest, Reply, ToJob, WakeRequest, Work,
+    reply, request, to_job, work,
 };
+use airlock_protocol::{Describe, INIT_JOB};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::environment::{EnvironmentFiles, Variables};
 use crate::identity::IdentityFiles;
 use crate::init::System;
 use crate::job::attach::{self, Session};
@@ -22,8 +24,9 @@ use crate::job::{Job, Jobs, Pipe};
 use crate::process::{self, Runner};
 use crate::quiesce::Quiescer;
 use crate::reply_cache::ReplyCache;
+use crate::restart::Services;
 use crate::trust::TrustFiles;
-use crate::{files, stats, tunnel};
+use crate::{disk, files, image_init, stats, tunnel};
 
 #[derive(Clone)]
 pub struct Agent(Arc<Inner>);
@@ -34,25 +37,34 @@ struct Inner {
     runner: Arc<Runner>,
     quiescer: Arc<Quiescer>,
     layers: files::changes::Layers,
-    identity: IdentityFiles,
+    identity: Arc<IdentityFiles>,
+    environment: EnvironmentFiles,
+    services: Services,
     trust: TrustFiles,
     disk: OwnedFd,
+    /// The first identity after the boot has come, and has started the init and the services.
+    has_booted: AtomicBool,
 }
 
 fn unsupported() -> Failure {
-    Failure::new(Kind::Unsupported, "this sandbox's agent is too old for that request; create a new sandbox")
+    Failure::new(Kind::Unsupported, "this sandbox's agent is too old for that request")
 }
 
 impl Agent {
     pub fn new(system: System) -> anyhow::Result<Self> {
+        let identity = Arc::new(system.identity);
+        identity.save_edits()?;
         Ok(Self(Arc::new(Inner {
             jobs: Jobs::default(),
             replies: ReplyCache::default(),
-            runner: Runner::new()?,
+            runner: Runner::new(system.is_build_step)?,
             quiescer: Quiescer::new(system.disk.try_clone()?)?,
             layers: system.layers,
+            services: Services::new(&disk::path(&system.disk)),
             disk: system.disk,
-            identity: system.identity,
+            identity,
+            environment: system.environment,
+            has_booted: AtomicBool::new(false),
             trust: system.trust,
         })))
     }
@@ -73,6 +85,7 @@ impl Agent {
     async fn run_job(self, job: Arc<Job>, work: Option<work::Kind>) {
         job.finish(match work {
             Some(work::Kind::Command(command)) => self.0.runner.run(&job, command).await.map(Some),
+            Some(work::Kind::Service(command)) => self.0.services.run(&self.0.runner, &job, command).await,
             Some(work::Kind::File(FileWork { path, kind: Some(kind) })) => {
                 let pipe = Pipe::new(job.clone());
                 files::as_user(path, |path| files::transfer::run(path, kind, pipe)).await.map(|()| None)
@@ -104,7 +117,9 @@ impl Agent {
         let jobs = &self.0.jobs;
         match request.ok_or_else(unsupported)? {
             request::Kind::Signal(signal) => {
-                process::signal(&*jobs.get(&signal.job)?, signal.signal).map(|()| None)
+                let job = jobs.get(&signal.job)?;
+                let is_between_runs = self.0.services.stop_on(&job, signal.signal) && job.control().is_none();
+                if is_between_runs { Ok(None) } else { process::signal(&job, signal.signal).map(|()| None) }
             }
             request::Kind::Resize(resize) => {
                 process::resize(&*jobs.get(&resize.job)?, resize.size.unwrap_or_default()).map(|()| None)
@@ -114,6 +129,10 @@ impl Agent {
             request::Kind::Stats(_) => {
                 Ok(Some(reply::Kind::Stats(stats::read(&self.0.disk).describe("reading the stats")?)))
             }
+            request::Kind::GrowDisk(bytes) => {
+                let agent = self.clone();
+                crate::blocking::run(move || disk::grow(&agent.0.disk, bytes)).await.map(|()| None)
+            }
             request::Kind::File(FileOp { path, kind }) => {
                 let kind = kind.ok_or_else(unsupported)?;
                 files::as_user(path, |path| files::ops::apply(path, kind)).await
@@ -121,7 +140,7 @@ impl Agent {
         }
     }
 
-    /// `waited` is how long ago the host read its clock.
+    /// `elapsed` is how long ago the host read its clock.
     fn apply_wake(&self, wake: &WakeRequest, elapsed: Duration) -> Result<(), Failure> {
         self.0
             .identity
@@ -135,6 +154,48 @@ impl Agent {
             self.0.identity.apply(identity).describe("binding the identity")?;
             self.0.trust.install_ca(&identity.ca_certificate).describe("installing the gateway's CA")?;
         }
+        Ok(())
+    }
+
+    /// Does the part of a wake that needs the disk or the workload, once those are thawed.
+    async fn finish_wake(&self, wake: WakeRequest) -> Result<(), Failure> {
+        let given = wake.environment.map(|environment| Variables::from_iter(environment.variables));
+        let mut variables = Variables::new();
+        if let Some(given) = given.filter(|given| !self.0.environment.is_current(given)) {
+            let agent = self.clone();
+            let write = move || agent.0.environment.write(given).describe("writing the environment");
+            variables = crate::blocking::run(write).await?;
+            if self.0.runner.has_init() {
+                image_init::set_variables(&self.0.runner, &variables).await;
+            }
+        }
+        if wake.identity.is_none() || self.0.has_booted.swap(true, Relaxed) {
+            return Ok(());
+        }
+        if wake.init {
+            self.start_init(variables).await?;
+        }
+        for (id, command) in self.0.services.stored().await {
+            let work = Work { kind: Some(work::Kind::Service(command)) };
+            if let Ok(job) = self.0.jobs.insert(&id, &work) {
+                job.mark_started(0);
+                tokio::spawn(self.clone().run_job(job, work.kind));
+            }
+        }
+        Ok(())
+    }
+
+    /// If the init fails, commands run without it, so that the sandbox's files can still be reached.
+    async fn start_init(&self, variables: Variables) -> Result<(), Failure> {
+        let shown = Command { argv: vec![b"(the image's init)".into()], ..Command::default() };
+        let job = self.0.jobs.insert(INIT_JOB, &Work { kind: Some(work::Kind::Command(shown)) })?;
+        let agent = self.clone();
+        let running = job.clone();
+        tokio::spawn(async move {
+            running.finish(image_init::run(&agent.0.runner, &running, variables).await.map(Some));
+            agent.0.jobs.record_ended(running);
+        });
+        job.started_or_failed().await;
         Ok(())
     }
 }
@@ -152,7 +213,8 @@ impl Guest for Agent {
         let arrived = Instant::now();
         // The wake runs in its own task, so that a dropped link can't leave the guest half thawed.
         let waking = async move {
-            agent.0.quiescer.wake(|| agent.apply_wake(request.get_ref(), arrived.elapsed())).await
+            agent.0.quiescer.wake(|| agent.apply_wake(request.get_ref(), arrived.elapsed())).await?;
+            agent.finish_wake(request.into_inner()).await
         };
         respond(tokio::spawn(waking).await.describe("waking").flatten())
     }

@@ -1,60 +1,49 @@
 //! Makes the guest trust the gateway's CA.
-//!
-//! The files are in their own overlay layer, between the image and the disk. So they are in no diff or built
-//! image, and unlike a mount they can be replaced by `update-ca-certificates`.
 
-use std::ffi::OsString;
-use std::fs::{self, File, FileTimes};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, chown};
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use airlock_protocol::CA_FILE;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+use crate::underlay::{AddedFile, Underlay, read_in};
+
+pub const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// Red Hat, SUSE and Alpine keep their bundles here.
 const OTHER_BUNDLES: [&str; 3] =
     ["/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
 const BUNDLE_DIRS: [&str; 4] = ["etc/ssl", "etc/pki", "etc/ca-certificates", "var/lib/ca-certificates"];
-const CERTIFICATE: &str = "/usr/local/share/ca-certificates/airlock.crt";
-const MAX_BUNDLE_SIZE: u64 = 2 << 20;
-const MAX_SYMLINKS: usize = 40;
+const MAX_BUNDLE_SIZE: u64 = 4 << 20;
+/// This holds copies of the user's own roots, with the CA added.
+const MERGED_DIR: &str = "/dev/.airlock/roots";
 
 /// These variables redirect programs that ship their own root certificates.
-pub const ENVIRONMENT: [(&str, &str); 4] = [
+pub const ENVIRONMENT: [(&str, &str); 5] = [
     ("SSL_CERT_FILE", BUNDLE),
     ("REQUESTS_CA_BUNDLE", BUNDLE),
     ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", BUNDLE),
-    ("NODE_EXTRA_CA_CERTS", CERTIFICATE),
+    ("NODE_EXTRA_CA_CERTS", CA_FILE),
+    ("DENO_CERT", CA_FILE),
 ];
+/// These name files of roots too, for programs that otherwise read the bundle or a variable above.
+pub const OTHER_VARIABLES: [&str; 5] =
+    ["AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"];
 
 pub struct TrustFiles {
-    /// Each file comes with the offset at which the CA is written.
-    files: Vec<(File, u64)>,
+    files: Vec<AddedFile>,
     installed_ca: Mutex<String>,
 }
 
 impl TrustFiles {
-    /// Fills the empty directory `layer`. A path that the image has put to another use is left alone.
-    pub fn create(image: &Path, layer: &Path) -> Self {
-        let read = |path: &Path| {
-            let file = image.join(path);
-            let fits = fs::symlink_metadata(&file).is_ok_and(|m| m.is_file() && m.len() <= MAX_BUNDLE_SIZE);
-            fits.then(|| fs::read(file).ok()).flatten().filter(|roots| !roots.is_empty())
-        };
-        let mut wanted: Vec<(PathBuf, Vec<u8>)> = [BUNDLE]
-            .iter()
-            .chain(&OTHER_BUNDLES)
-            .filter_map(|path| resolve(image, path))
-            .filter_map(|path| read(&path).map(|roots| (path, [roots, b"\n".into()].concat())))
-            .collect();
+    pub fn create(underlay: &Underlay) -> Self {
+        let mut wanted: Vec<(&str, Vec<u8>)> =
+            bundles().filter_map(|path| Some((path, underlay.original(path)?))).collect();
         let roots = wanted.first().map_or_else(public_roots, |(_, roots)| roots.clone());
-        wanted.extend(resolve(image, BUNDLE).map(|path| (path, roots)));
-        wanted.extend(resolve(image, CERTIFICATE).map(|path| (path, Vec::new())));
-        // If symlinks make two of these paths one file, the second fails and is skipped.
-        let files =
-            wanted.iter().filter_map(|(path, start)| shadow(image, layer, path, start).ok()).collect();
+        wanted.extend([(BUNDLE, roots), (CA_FILE, Vec::new())]);
+        let files = wanted.iter().filter_map(|(path, start)| underlay.add_file(path, 0o644, start)).collect();
         Self { files, installed_ca: Mutex::default() }
     }
 
@@ -65,21 +54,52 @@ impl TrustFiles {
     pub fn install_ca(&self, pem: &str) -> io::Result<()> {
         let mut installed_ca = self.installed_ca.lock().unwrap_or_else(PoisonError::into_inner);
         if *installed_ca != pem {
-            for (file, start) in &self.files {
-                file.write_all_at(pem.as_bytes(), *start)?;
-                file.set_len(start + pem.len() as u64)?;
-            }
+            self.files.iter().try_for_each(|file| file.set_tail(pem))?;
             *installed_ca = pem.into();
         }
         Ok(())
     }
 }
 
+pub fn bundles() -> impl Iterator<Item = &'static str> {
+    [BUNDLE].into_iter().chain(OTHER_BUNDLES)
+}
+
+/// Returns the certificates of a file under `root`, followed by the CA. Keys and all else in the file are left out.
+pub fn with_ca(root: &Path, path: &str, ca: &str) -> Option<String> {
+    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+    const END: &str = "-----END CERTIFICATE-----";
+    let contents = read_in(root, path).filter(|_| path.starts_with('/'))?;
+    let text = String::from_utf8_lossy(&contents);
+    let bodies = text.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0));
+    let roots: String = bodies.flat_map(|body| [BEGIN, body, END, "\n"]).collect();
+    (!roots.is_empty()).then(|| roots + ca)
+}
+
+/// If a variable names the user's own roots, returns the path of a copy that has the CA too. It reads the disk.
+pub fn redirect(name: &str, path: &str) -> Option<String> {
+    static WRITING: Mutex<()> = Mutex::new(());
+    let names_roots = ENVIRONMENT.iter().any(|(known, _)| name == *known) || OTHER_VARIABLES.contains(&name);
+    if !names_roots || [BUNDLE, CA_FILE].contains(&path) {
+        return None;
+    }
+    let ca = fs::read_to_string(CA_FILE).ok()?;
+    let merged = with_ca(Path::new("/"), path, &ca).filter(|merged| merged.matches(&ca).count() == 1)?;
+    let mut hasher = DefaultHasher::new();
+    merged.hash(&mut hasher);
+    let copy = format!("{MERGED_DIR}/{:016x}.pem", hasher.finish());
+    let _writing = WRITING.lock();
+    if !Path::new(&copy).exists() {
+        fs::create_dir_all(MERGED_DIR).and_then(|()| fs::write(&copy, merged)).ok()?;
+    }
+    Some(copy)
+}
+
 /// Returns whether this is the CA's file, or a symlink that `update-ca-certificates` made for it.
 /// `path` is relative to the guest's root, and `full_path` opens the same file.
 pub fn is_ca_file(path: &Path, full_path: &Path) -> bool {
-    let is_ours = |to: PathBuf| to == Path::new(CERTIFICATE) || to.to_string_lossy().ends_with("airlock.pem");
-    path == Path::new(&CERTIFICATE[1..])
+    let is_ours = |to: PathBuf| to == Path::new(CA_FILE) || to.to_string_lossy().ends_with("airlock.pem");
+    path == Path::new(&CA_FILE[1..])
         || path.starts_with("etc/ssl") && fs::read_link(full_path).is_ok_and(is_ours)
 }
 
@@ -87,53 +107,8 @@ pub fn is_ca_file(path: &Path, full_path: &Path) -> bool {
 pub fn without_ca(path: &Path, full_path: &Path, file: &fs::Metadata, pem: &str) -> Option<String> {
     let may_be_bundle = BUNDLE_DIRS.iter().any(|dir| path.starts_with(dir)) && file.is_file();
     let roots =
-        (may_be_bundle && file.len() <= 2 * MAX_BUNDLE_SIZE).then(|| fs::read_to_string(full_path))?.ok()?;
+        (may_be_bundle && file.len() <= MAX_BUNDLE_SIZE).then(|| fs::read_to_string(full_path))?.ok()?;
     (!pem.is_empty() && roots.contains(pem)).then(|| roots.replace(pem, ""))
-}
-
-/// Follows the image's links as the guest will. The result is relative, and need not exist.
-fn resolve(image: &Path, path: &str) -> Option<PathBuf> {
-    let reversed = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
-    let mut resolved = PathBuf::new();
-    let mut remaining = reversed(Path::new(path));
-    let mut links = 0;
-    while let Some(name) = remaining.pop() {
-        match name.to_str() {
-            Some("/") => resolved.clear(),
-            Some(".") => {}
-            Some("..") => drop(resolved.pop()),
-            _ => match fs::read_link(image.join(&resolved).join(&name)) {
-                Ok(_) if links == MAX_SYMLINKS => return None,
-                Ok(target) => {
-                    links += 1;
-                    remaining.extend(reversed(&target));
-                }
-                Err(_) => resolved.push(name),
-            },
-        }
-    }
-    Some(resolved)
-}
-
-/// Creates a file in the layer. Its parents hide the image's, so they copy their owners and modes.
-fn shadow(image: &Path, layer: &Path, path: &Path, start: &[u8]) -> io::Result<(File, u64)> {
-    match fs::symlink_metadata(image.join(path)) {
-        Ok(old) if !old.is_file() => return Err(io::ErrorKind::IsADirectory.into()),
-        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-        _ => {}
-    }
-    fs::create_dir_all(layer.join(path).with_file_name(""))?;
-    let mut file = File::create_new(layer.join(path))?;
-    file.write_all(start)?;
-    for part in path.ancestors() {
-        if let Ok(original) = fs::metadata(image.join(part)) {
-            let copy = layer.join(part);
-            chown(&copy, Some(original.uid()), Some(original.gid()))?;
-            fs::set_permissions(&copy, original.permissions())?;
-            File::open(&copy)?.set_times(FileTimes::new().set_modified(original.modified()?))?;
-        }
-    }
-    Ok((file, start.len() as u64))
 }
 
 /// An image with no roots gets Mozilla's, since [`ENVIRONMENT`] hides those that a program ships.
@@ -159,7 +134,7 @@ mod tests {
         let image = tempfile::tempdir().unwrap();
         let layer = tempfile::tempdir().unwrap();
         prepare(image.path());
-        let files = TrustFiles::create(image.path(), layer.path());
+        let files = TrustFiles::create(&Underlay { image: image.path(), layer: layer.path() });
         files.install_ca("an older, longer one").unwrap();
         files.install_ca("ours").unwrap();
         move |path| fs::read_to_string(layer.path().join(path.trim_start_matches('/'))).ok()
@@ -176,7 +151,18 @@ mod tests {
         });
         assert_eq!(read("etc/pki/all.pem").unwrap(), "theirs\nours");
         assert_eq!(read("etc/pki/tls/certs/ca-certificates.crt").unwrap(), "theirs\nours");
-        assert_eq!((read(BUNDLE), read(CERTIFICATE)), (None, Some("ours".into())));
+        assert_eq!((read(BUNDLE), read(CA_FILE)), (None, Some("ours".into())));
+    }
+
+    #[test]
+    fn only_certificates_are_copied_from_a_file_of_roots() {
+        let root = tempfile::tempdir().unwrap();
+        let certificate = "-----BEGIN CERTIFICATE-----\r\nAAAA\r\n-----END CERTIFICATE-----";
+        let key = "-----BEGIN PRIVATE KEY-----\nBBBB\n-----END PRIVATE KEY-----";
+        fs::write(root.path().join("both"), format!("\u{feff}{key}\n{certificate}")).unwrap();
+        fs::write(root.path().join("key"), key).unwrap();
+        assert_eq!(with_ca(root.path(), "/both", "ours"), Some(format!("{certificate}\nours")));
+        assert_eq!(with_ca(root.path(), "/key", "ours"), None);
     }
 
     #[test]
@@ -184,6 +170,6 @@ mod tests {
         let read = with_ca_installed(|image| fs::write(image.join("usr"), "").unwrap());
         let bundle = read(BUNDLE).unwrap();
         assert!(bundle.matches("BEGIN CERTIFICATE").count() > 50 && bundle.ends_with("-----\nours"));
-        assert_eq!(read(CERTIFICATE), None);
+        assert_eq!(read(CA_FILE), None);
     }
 }

@@ -42,6 +42,14 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const CONTROL_PORT: u32 = 1;
 /// This kernel parameter tells the agent its transport: `vsock` or `serial`.
 pub const TRANSPORT_PARAMETER: &str = "airlock_transport";
+/// This kernel parameter tells the agent that it runs a build's step, and so must add no files to the image.
+pub const STEP_PARAMETER: &str = "airlock_step";
+/// This is the job id of an image's own init.
+pub const INIT_JOB: &str = "init";
+/// A guest has the gateway's CA in this file.
+pub const CA_FILE: &str = "/usr/local/share/ca-certificates/airlock.crt";
+/// The agent serves SFTP on stdin and stdout when it is run by this path.
+pub const SFTP_SERVER: &str = "/dev/.airlock/sftp-server";
 
 /// The agent keeps this much of a job's output, and this much input may be unacknowledged.
 pub const WINDOW: usize = 1 << 20;

@@ -153,7 +153,7 @@ def test_create_refuses_what_is_not_implemented(server, name, fields):
     [
         ("egressProxy", "PUT", "/sandboxes/{}/network", {"egressProxy": {"address": "other.test:1080"}}),
         ("memory", "POST", "/sandboxes/{}/snapshots", {"memory": False}),
-        ("memoryMB", "POST", "/v2/sandboxes/{}/connect", {"memoryMB": 1024}),
+        ("gpuCount", "POST", "/v2/sandboxes/{}/connect", {"gpuCount": 1}),
         (
             "randomizedPlaceholder",
             "POST",

@@ -40,6 +40,20 @@ def test_a_build_runs_its_steps_and_keeps_its_start_command_warm(tmp_path, creat
     assert not Template.exists("site")
 
 
+def test_sizes_are_given_to_a_build_and_to_a_connect(create):
+    with pytest.raises(e2b.BuildException, match="maxMemoryMB"):
+        build(Template().from_base_image(), "sized", memory_mb=1024, max_memory_mb=512)
+    build(Template().from_base_image(), "sized", max_cpu_count=2, max_memory_mb=1024, min_free_disk_mb=10_000)
+    sandbox = create("sized")
+    assert int(sh(sandbox, "df -m --output=avail / | tail -n 1")) >= 10_000
+    sandbox.pause()
+    with pytest.raises(e2b.SandboxException, match="reboot"):
+        sandbox.connect(on_resume={"action": "restore", "memory_mb": 768})
+    sandbox.connect(on_resume={"action": "reboot", "memory_mb": 768, "cpu_count": 2})
+    assert (sandbox.get_info().memory_mb, sh(sandbox, "nproc")) == (768, "2")
+    assert Template.delete("sized")
+
+
 def test_tags_name_builds(tmp_path, create):
     build(with_file(tmp_path, "one"), "tagged:v1")
     build(with_file(tmp_path, "two"), "tagged", tags=["v2", "default"])

@@ -122,6 +122,25 @@ impl Home {
         home
     }
 
+    /// Links in the images under `folder`, and then keeps there those that `build` has added.
+    pub fn with_kept_images<T>(&self, folder: &Path, build: impl FnOnce() -> T) -> T {
+        let link_new = |from: &Path, to: &Path| {
+            for image in
+                fs::read_dir(from).unwrap().flatten().filter(|image| !to.join(image.file_name()).exists())
+            {
+                copy_tree(&image.path(), to);
+            }
+        };
+        let own = self.path().join("images");
+        let known = self.entries("images");
+        fs::create_dir_all(folder).unwrap();
+        link_new(folder, &own);
+        let built = build();
+        link_new(&own, folder);
+        known.iter().for_each(|image| fs::remove_dir_all(folder.join(image)).unwrap());
+        built
+    }
+
     /// Moves the home into a block store, if that needs no sudo.
     pub fn with_store(self) -> Self {
         if crate::is_root() {

@@ -9,6 +9,7 @@ import http.server
 import json
 import os
 import ssl
+import subprocess
 import types
 from pathlib import Path
 
@@ -281,6 +282,28 @@ def test_the_secret_reaches_its_host_from_old_and_new_sandboxes(home, upstream, 
             upstream.seen.clear()
             assert SECRET not in sh(home, sandbox, script)
             assert upstream.seen == [f"Bearer {SECRET}"]
+
+
+def test_the_old_base_can_be_built_upon(home, old):
+    context = home.path / "later"
+    context.mkdir()
+    (context / "Dockerfile").write_text("FROM base\nENV GREETING=later\n")
+    home.airlock("template", "build", "later", context)
+    script = "ip link add br0 type bridge && echo $GREETING"
+    assert home.airlock("run", "--template", "later", "--", "sh", "-c", script) == "later"
+
+
+def test_a_cold_boot_brings_the_current_agent(home, old):
+    def refusal(*command):
+        return subprocess.run(["airlock", *command], env=os.environ | home.env, capture_output=True, text=True).stderr
+
+    with temporary(home, "fork", "saved") as sandbox:
+        assert "resize --cold" in refusal("resize", "--disk", "9G", sandbox)
+        assert "resize --cold" in refusal("exec", "-d", "--restart", sandbox, "true")
+        home.airlock("resize", "--cold", "--memory", "640M", sandbox)
+        home.airlock("exec", "-d", "--restart", sandbox, "sleep", "3600")
+        assert "can't grow" in refusal("resize", "--disk", "9G", sandbox)
+        assert sh(home, sandbox, "cat /root/origin") == "running"
 
 
 def test_the_key_and_its_sandbox_work_through_serve(old, cli):

@@ -1,5 +1,7 @@
 //! Turns a bare kernel into a system that programs can run on.
 
+mod containers;
+mod defaults;
 mod mounts;
 
 use std::fs::{self, File};
@@ -9,7 +11,6 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::kmod::{ModuleInitFlags, finit_module};
-use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::statfs::{FsType, TMPFS_MAGIC, statfs};
 use rustix::process::setpriority_process;
 
@@ -17,8 +18,6 @@ pub use self::mounts::System;
 use crate::link::Transport;
 
 const HIGHEST_PRIORITY: i32 = -20;
-const OPEN_FILES_SOFT_LIMIT: u64 = 1 << 16;
-const OPEN_FILES_HARD_LIMIT: u64 = 1 << 20;
 const RAMFS_MAGIC: FsType = FsType(0x8584_58f6);
 
 /// Proves that this process is a guest's init. Mounting, freezing and setting the clock all require it.
@@ -48,8 +47,7 @@ pub fn boot(_: &Guest) -> Result<System> {
     load_modules()?;
     let system = mounts::switch_root()?;
     crate::ioctl::bring_up("lo").context("starting the loopback interface")?;
-    setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES_SOFT_LIMIT, OPEN_FILES_HARD_LIMIT)
-        .map_err(io::Error::from)?;
+    defaults::apply()?;
     // A reader that preempted the agent at every packet would cost a download a third of its rate.
     setpriority_process(None, HIGHEST_PRIORITY)?;
     Ok(system)

@@ -4,7 +4,6 @@ use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,10 +11,15 @@ use nix::mount::MsFlags;
 use nix::unistd::chroot;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
+use super::{containers, defaults};
 use crate::device::find_device;
+use crate::environment::EnvironmentFiles;
 use crate::files::changes::Layers;
 use crate::identity::IdentityFiles;
+use crate::process::cgroup;
 use crate::trust::TrustFiles;
+use crate::underlay::Underlay;
+use crate::{disk, helpers};
 
 const NO_SUID_OR_DEV: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 const NO_SUID_DEV_OR_EXEC: MsFlags = NO_SUID_OR_DEV.union(MsFlags::MS_NOEXEC);
@@ -26,7 +30,9 @@ pub struct System {
     pub disk: OwnedFd,
     pub identity: IdentityFiles,
     pub trust: TrustFiles,
+    pub environment: EnvironmentFiles,
     pub layers: Layers,
+    pub is_build_step: bool,
 }
 
 fn mount(
@@ -57,12 +63,22 @@ pub fn switch_root() -> Result<System> {
     mount(disk, "/disk", "ext4", MsFlags::MS_NOATIME, c"noinit_itable,discard")?;
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
-    mount("trust", "/trust", "tmpfs", NO_SUID_OR_DEV, c"size=16m,mode=755")?;
-    let trust = TrustFiles::create(Path::new("/image"), Path::new("/trust"));
-    let layers = c"lowerdir=/trust:/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
+    defaults::clear_run(Path::new("/disk/upper"));
+    mount("underlay", "/underlay", "tmpfs", NO_SUID_OR_DEV, c"size=16m,mode=755")?;
+    let underlay = Underlay { image: Path::new("/image"), layer: Path::new("/underlay") };
+    let trust = TrustFiles::create(&underlay);
+    // A step may create any of the other files itself, and must find the image as Docker would leave it.
+    let is_build_step = std::env::var_os(airlock_protocol::STEP_PARAMETER).is_some();
+    let mut environment = EnvironmentFiles::default();
+    if !is_build_step {
+        environment = EnvironmentFiles::create(&underlay);
+        defaults::add_files(&underlay);
+        containers::add_files(&underlay);
+    }
+    let layers = c"lowerdir=/underlay:/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
     mount("overlay", "/new-root", "overlay", MsFlags::MS_NOATIME, layers)?;
     mount("identity", "/identity", "tmpfs", NO_SUID_DEV_OR_EXEC, c"size=4m")?;
-    let identity = IdentityFiles::create(Path::new("/identity"))?;
+    let identity = IdentityFiles::create(Path::new("/identity"), Path::new("/disk"))?;
     let disk = File::open("/disk")?.into();
     let merged = open_tree(
         rustix::fs::CWD,
@@ -71,6 +87,10 @@ pub fn switch_root() -> Result<System> {
     )?;
     let layers =
         Layers { merged, lower: File::open("/image")?.into(), upper: File::open("/disk/upper")?.into() };
+
+    // Without favordynmods, each move into a cgroup waits out an RCU grace period.
+    mount("cgroup2", "/cgroup", "cgroup2", NO_SUID_DEV_OR_EXEC, c"favordynmods")?;
+    cgroup::enter_namespace(Path::new("/cgroup")).context("making the workload's cgroup")?;
 
     std::env::set_current_dir("/new-root")?;
     nix::mount::mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>)
@@ -84,11 +104,11 @@ pub fn switch_root() -> Result<System> {
     let devpts_options = c"gid=5,mode=620,ptmxmode=666";
     mount("devpts", "/dev/pts", "devpts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, devpts_options)?;
     mount("shm", "/dev/shm", "tmpfs", NO_SUID_OR_DEV, c"mode=1777")?;
-    // Without favordynmods, each move into a cgroup waits out an RCU grace period.
-    mount("cgroup2", "/sys/fs/cgroup", "cgroup2", NO_SUID_DEV_OR_EXEC, c"favordynmods")?;
-    for (link, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
-        symlink(format!("/proc/self/fd{target}"), format!("/dev/{link}"))?;
-    }
+    mount("cgroup2", cgroup::WORKLOAD, "cgroup2", NO_SUID_DEV_OR_EXEC, c"")?;
     identity.mount_in_etc()?;
-    Ok(System { disk, identity, trust, layers })
+    helpers::install().context("installing the agent's helpers")?;
+    if !is_build_step {
+        containers::mount_storage(&disk::path(&disk)).context("mounting the containers' storage")?;
+    }
+    Ok(System { disk, identity, trust, environment, layers, is_build_step })
 }

@@ -1,7 +1,7 @@
 //! The side of a job that its worker uses.
 
 use std::io;
-use std::sync::{OnceLock, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use airlock_protocol::guest::{Done, Exit, Failure, ProcessInfo, TerminalSize};
 use bytes::Bytes;
@@ -23,11 +23,31 @@ pub struct Job {
     /// Only a process has this. Any other job is cancelled when its last attachment ends.
     pub process: Option<ProcessInfo>,
     /// The reference expires when the process exits, so no signal can reach a reused pid.
-    pub control: OnceLock<Weak<dyn ProcessControl>>,
+    control: Mutex<Option<Weak<dyn ProcessControl>>>,
     pub(super) state: watch::Sender<State>,
 }
 
 impl Job {
+    pub fn new(id: &str, process: Option<ProcessInfo>) -> Self {
+        Self { id: id.into(), process, control: Mutex::default(), state: watch::Sender::new(State::new()) }
+    }
+
+    pub fn set_control(&self, control: Weak<dyn ProcessControl>) {
+        *self.control.lock().unwrap_or_else(PoisonError::into_inner) = Some(control);
+    }
+
+    pub fn control(&self) -> Option<Arc<dyn ProcessControl>> {
+        self.control.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.upgrade()
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.state.borrow().pid.is_some()
+    }
+
+    pub async fn started_or_failed(&self) {
+        let _ = self.state.subscribe().wait_for(|state| state.pid.is_some() || state.done.is_some()).await;
+    }
+
     pub fn mark_started(&self, pid: u32) {
         self.state.send_modify(|state| state.pid = Some(pid));
     }

@@ -1,14 +1,12 @@
 //! Holds every job, by the id that its caller chose.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use airlock_protocol::guest::failure::Kind;
 use airlock_protocol::guest::{Command, Done, Failure, ProcessInfo, ProcessList, Work, work};
-use tokio::sync::watch;
 
 use super::handle::Job;
-use super::state::State;
 
 pub const MAX_LIVE_JOBS: usize = 1024;
 /// An ended process stays readable until either of these limits evicts it.
@@ -82,15 +80,12 @@ impl Jobs {
             return Err(Failure::new(Kind::LimitReached, message));
         }
         let process = match &work.kind {
-            Some(work::Kind::Command(command)) => Some(initial_info(id, command)),
+            Some(work::Kind::Command(command) | work::Kind::Service(command)) => {
+                Some(initial_info(id, command))
+            }
             _ => None,
         };
-        let job = Arc::new(Job {
-            id: id.into(),
-            process,
-            control: OnceLock::new(),
-            state: watch::Sender::new(State::new()),
-        });
+        let job = Arc::new(Job::new(id, process));
         table.by_id.insert(id.into(), job.clone());
         Ok(job)
     }

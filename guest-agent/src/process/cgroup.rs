@@ -7,7 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-pub const WORKLOAD: &str = "/sys/fs/cgroup/workload";
+use nix::sched::{CloneFlags, unshare};
+
+/// The guest sees no cgroup above the workload's, so those that Docker or systemd make are inside it.
+pub const WORKLOAD: &str = "/sys/fs/cgroup";
 /// This much memory is kept back for the agent and the kernel.
 const RESERVED_MEMORY: u64 = 32 << 20;
 const MAX_IDLE_LEAVES: usize = 16;
@@ -24,6 +27,18 @@ pub fn read_field(file: &File, key: &str) -> Option<u64> {
     let mut buffer = [0; 256];
     let len = file.read_at(&mut buffer, 0).ok()?;
     parse_field(str::from_utf8(&buffer[..len]).ok()?, key)
+}
+
+/// Makes the workload's cgroup under the real `root`, and the root of a namespace that every process inherits.
+/// The agent stays outside it. It must have no other thread yet.
+pub fn enter_namespace(root: &Path) -> io::Result<()> {
+    fs::write(root.join("cgroup.subtree_control"), "+cpu +memory +pids")?;
+    // Only containers use these.
+    let _ = fs::write(root.join("cgroup.subtree_control"), "+cpuset +io");
+    fs::create_dir(root.join("workload"))?;
+    fs::write(root.join("workload/cgroup.procs"), "0")?;
+    unshare(CloneFlags::CLONE_NEWCGROUP)?;
+    fs::write(root.join("cgroup.procs"), "0")
 }
 
 pub struct Workload {
@@ -46,8 +61,6 @@ impl Workload {
             parse_field(&fs::read_to_string("/proc/meminfo")?, "MemAvailable:").unwrap_or(0) << 10;
         let threads: u64 = fs::read_to_string("/proc/sys/kernel/threads-max")?.trim().parse().unwrap_or(1024);
         let workload = Path::new(WORKLOAD);
-        fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids")?;
-        fs::create_dir(workload)?;
         fs::write(workload.join("cgroup.subtree_control"), "+cpu +memory +pids")?;
         fs::write(
             workload.join("memory.max"),
@@ -67,16 +80,11 @@ impl Workload {
             .draining
             .retain(|path| fs::remove_dir(path).is_err_and(|e| e.kind() != io::ErrorKind::NotFound));
         leaves.created += 1;
-        let path = Path::new(WORKLOAD).join(leaves.created.to_string());
+        let path = Path::new(WORKLOAD).join(format!("command-{}", leaves.created));
         drop(leaves);
         fs::create_dir(&path)?;
         fs::write(path.join("pids.max"), self.max_pids_per_leaf.to_string())?;
-        Ok(Leaf {
-            procs: File::options().write(true).open(path.join("cgroup.procs"))?,
-            events: File::open(path.join("cgroup.events"))?,
-            memory_events: File::open(path.join("memory.events"))?,
-            path,
-        })
+        Leaf::open(path)
     }
 
     /// Only a `clean` leaf is reused: one in which neither the agent nor the OOM killer has killed.
@@ -100,6 +108,22 @@ pub struct Leaf {
 }
 
 impl Leaf {
+    /// When systemd starts in a cgroup of this name, it takes the one above as its root.
+    pub fn for_init() -> io::Result<Self> {
+        let path = Path::new(WORKLOAD).join("init.scope");
+        fs::create_dir(&path)?;
+        Self::open(path)
+    }
+
+    fn open(path: PathBuf) -> io::Result<Self> {
+        Ok(Self {
+            procs: File::options().write(true).open(path.join("cgroup.procs"))?,
+            events: File::open(path.join("cgroup.events"))?,
+            memory_events: File::open(path.join("memory.events"))?,
+            path,
+        })
+    }
+
     pub fn oom_kills(&self) -> u32 {
         read_field(&self.memory_events, "oom_kill").unwrap_or(0) as u32
     }

@@ -2,6 +2,7 @@
 
 pub mod cgroup;
 mod launch;
+mod namespaces;
 mod reaper;
 mod spawn;
 mod stdio;
@@ -9,7 +10,7 @@ mod terminal;
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use airlock_protocol::Describe;
@@ -21,7 +22,9 @@ use rustix::process::WaitStatus;
 use tokio::sync::{oneshot, watch};
 
 use self::cgroup::{Leaf, Workload};
+use self::namespaces::{InitNamespaces, Namespaces};
 use self::reaper::Reaper;
+use self::spawn::Child;
 use self::stdio::AgentEnds;
 use self::terminal::Terminal;
 use crate::job::{Job, ProcessControl};
@@ -29,6 +32,16 @@ use crate::job::{Job, ProcessControl};
 pub struct Runner {
     workload: Workload,
     reaper: Arc<Reaper>,
+    /// This is set while an image's own init runs.
+    init: watch::Sender<Option<Arc<InitNamespaces>>>,
+    is_build_step: bool,
+}
+
+struct Started {
+    leaf: Leaf,
+    child: Child,
+    status: oneshot::Receiver<WaitStatus>,
+    ends: AgentEnds,
 }
 
 struct RunningProcess {
@@ -38,19 +51,46 @@ struct RunningProcess {
 }
 
 impl Runner {
-    pub fn new() -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { workload: Workload::create()?, reaper: Reaper::start()? }))
+    pub fn new(is_build_step: bool) -> io::Result<Arc<Self>> {
+        let init = watch::Sender::default();
+        Ok(Arc::new(Self { workload: Workload::create()?, reaper: Reaper::start()?, init, is_build_step }))
     }
 
     pub async fn run(self: &Arc<Self>, job: &Job, command: Command) -> Result<Exit, Failure> {
-        let terminal = command.terminal.is_some();
         let timeout_ms = command.timeout_ms;
         let runner = self.clone();
-        let (leaf, pid, status, ends) = crate::blocking::run(move || runner.start(&command)).await?;
+        let started = crate::blocking::run(move || {
+            let leaf = runner.workload.take_leaf().describe("making the command's cgroup")?;
+            let init = runner.init.borrow().clone();
+            runner.start(&command, leaf, init.as_deref().map_or(Namespaces::Agent, Namespaces::Init))
+        });
+        self.follow(job, started.await?, timeout_ms).await
+    }
 
-        let running = Arc::new(RunningProcess { pid, cgroup: leaf.path.clone(), terminal: ends.terminal });
-        let _ = job.control.set(Arc::<RunningProcess>::downgrade(&running));
-        job.mark_started(pid.as_raw() as u32);
+    /// Runs a command as PID 1 of the namespace that later commands start in.
+    pub async fn run_as_init(self: &Arc<Self>, job: &Job, command: Command) -> Result<Exit, Failure> {
+        let runner = self.clone();
+        let started = crate::blocking::run(move || {
+            runner.start(&command, Leaf::for_init().describe("making the init's cgroup")?, Namespaces::New)
+        })
+        .await?;
+        self.init.send_replace(InitNamespaces::of(started.child.pid).ok().map(Arc::new));
+        let exit = self.follow(job, started, 0).await;
+        self.init.send_replace(None);
+        exit
+    }
+
+    pub fn has_init(&self) -> bool {
+        self.init.borrow().is_some()
+    }
+
+    async fn follow(&self, job: &Job, started: Started, timeout_ms: u64) -> Result<Exit, Failure> {
+        let Started { leaf, child, status, ends } = started;
+        let terminal = ends.terminal.is_some();
+        let running =
+            Arc::new(RunningProcess { pid: child.pid, cgroup: leaf.path.clone(), terminal: ends.terminal });
+        job.set_control(Arc::<RunningProcess>::downgrade(&running));
+        job.mark_started(child.visible_pid.as_raw() as u32);
 
         let exited = watch::Sender::new(false);
         let after_exit = async || drop(exited.subscribe().wait_for(|&exited| exited).await);
@@ -78,13 +118,10 @@ impl Runner {
         exit
     }
 
-    fn start(
-        &self,
-        command: &Command,
-    ) -> Result<(Leaf, Pid, oneshot::Receiver<WaitStatus>, AgentEnds), Failure> {
-        let leaf = self.workload.take_leaf().describe("making the command's cgroup")?;
-        match self.reaper.spawn_tracked(|| launch::launch(command, &leaf)) {
-            Ok((pid, ends, status)) => Ok((leaf, pid, status, ends)),
+    fn start(&self, command: &Command, leaf: Leaf, namespaces: Namespaces) -> Result<Started, Failure> {
+        let launch = || launch::launch(command, &leaf, namespaces, self.is_build_step);
+        match self.reaper.spawn_tracked(|| launch().map(|(child, ends)| (child.pid, (child, ends)))) {
+            Ok(((child, ends), status)) => Ok(Started { leaf, child, status, ends }),
             Err(failure) => {
                 self.workload.return_leaf(leaf, false);
                 Err(failure)
@@ -144,8 +181,7 @@ impl ProcessControl for RunningProcess {
 }
 
 fn process_control(job: &Job) -> Result<Arc<dyn ProcessControl>, Failure> {
-    let running = job.control.get().and_then(Weak::upgrade);
-    running.ok_or_else(|| Failure::new(Kind::NotFound, format!("process {} is not running", job.id)))
+    job.control().ok_or_else(|| Failure::new(Kind::NotFound, format!("process {} is not running", job.id)))
 }
 
 pub fn signal(job: &Job, signal: i32) -> Result<(), Failure> {

@@ -54,7 +54,7 @@ impl Reaper {
     pub fn spawn_tracked<T, E>(
         &self,
         spawn: impl FnOnce() -> Result<(Pid, T), E>,
-    ) -> Result<(Pid, T, oneshot::Receiver<WaitStatus>), E> {
+    ) -> Result<(T, oneshot::Receiver<WaitStatus>), E> {
         self.children().starting += 1;
         let spawned = spawn();
         let mut children = self.children();
@@ -64,7 +64,7 @@ impl Reaper {
                 Some(status) => drop(sender.send(status)),
                 None => drop(children.waiters.insert(pid, sender)),
             }
-            (pid, rest, receiver)
+            (rest, receiver)
         });
         children.starting -= 1;
         if children.starting == 0 {

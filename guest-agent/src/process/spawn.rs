@@ -17,6 +17,7 @@ use nix::unistd::{self, Pid};
 use rustix::process::{Gid, Uid, setpriority_process};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
+use super::namespaces::Namespaces;
 use crate::ioctl;
 
 const STACK_SIZE: usize = 64 << 10;
@@ -29,11 +30,19 @@ pub struct SpawnOptions<'a> {
     /// The first of these that can be entered is the working directory.
     pub dirs: Vec<CString>,
     pub cgroup_procs: BorrowedFd<'a>,
+    pub namespaces: Namespaces<'a>,
     pub stdio: [BorrowedFd<'a>; 3],
     pub terminal: bool,
     pub uid: Uid,
     pub gid: Gid,
     pub groups: Vec<Gid>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Child {
+    pub pid: Pid,
+    /// This is its pid as other commands see it, which differs under an image's own init.
+    pub visible_pid: Pid,
 }
 
 pub enum SpawnError {
@@ -46,36 +55,47 @@ struct Shared<'a> {
     options: &'a SpawnOptions<'a>,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
+    visible_pid: Pid,
     error: Option<SpawnError>,
 }
 
 /// Blocks this thread until the child has started its program.
-pub fn spawn(options: &SpawnOptions<'_>) -> Result<Pid, SpawnError> {
+pub fn spawn(options: &SpawnOptions<'_>) -> Result<Child, SpawnError> {
     let pointers = |strings: &[CString]| strings.iter().map(|s| s.as_ptr()).chain([ptr::null()]).collect();
-    let mut shared =
-        Shared { options, argv: pointers(&options.argv), env: pointers(&options.env), error: None };
+    let mut shared = Shared {
+        options,
+        argv: pointers(&options.argv),
+        env: pointers(&options.env),
+        visible_pid: Pid::from_raw(0),
+        error: None,
+    };
     let mut stack = Box::<[u128]>::new_uninit_slice(STACK_SIZE / size_of::<u128>());
     let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
 
     // The agent's handlers must not run in the child, which shares its memory.
     set_signal_mask(SigSet::all());
-    // SAFETY: CLONE_VFORK suspends this thread until the child execs or exits, so `stack` and `shared`
-    // outlive the child's use of them and nothing else touches them. The stack's top is 16-byte aligned.
-    let pid = unsafe {
-        libc::clone(child_main, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut shared).cast())
-    };
-    let cloned = Errno::result(pid);
+    let cloned = options.namespaces.around_clone(|more_flags| {
+        let top = stack.as_mut_ptr_range().end.cast();
+        // SAFETY: CLONE_VFORK suspends this thread until the child execs or exits, so `stack` and `shared`
+        // outlive the child's use of them and nothing else touches them. The stack's top is 16-byte aligned.
+        Errno::result(unsafe {
+            libc::clone(child_main, top, flags | more_flags.bits(), (&raw mut shared).cast())
+        })
+    });
     set_signal_mask(SigSet::empty());
 
     match shared.error {
         Some(error) => Err(error),
-        None => cloned.map(Pid::from_raw).map_err(SpawnError::Setup),
+        None => cloned
+            .map(|pid| Child { pid: Pid::from_raw(pid), visible_pid: shared.visible_pid })
+            .map_err(SpawnError::Setup),
     }
 }
 
 extern "C" fn child_main(shared: *mut c_void) -> c_int {
     // SAFETY: `spawn` passed its `Shared`, and is suspended.
     let shared = unsafe { &mut *shared.cast::<Shared<'_>>() };
+    shared.visible_pid = unistd::getpid();
     let Err(error) = exec_in_child(shared);
     shared.error = Some(error);
     127
@@ -114,6 +134,7 @@ fn exec_in_child(shared: &Shared<'_>) -> Result<Infallible, SpawnError> {
 
 fn set_up_child(options: &SpawnOptions<'_>) -> Result<(), Errno> {
     unistd::write(options.cgroup_procs, b"0")?;
+    options.namespaces.set_up_child()?;
     setpriority_process(None, 0).map_err(to_nix_errno)?;
     unistd::setsid()?;
     if options.terminal {

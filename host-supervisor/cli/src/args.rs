@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use airlock_common::config::BackendChoice;
-use clap::{Parser, Subcommand};
+use clap::{ArgGroup, Parser, Subcommand};
 
 use crate::egress::EgressAction;
 use crate::flags::{
-    Cold, CopyFlags, ExecFlags, Format, KeyValue, ProcessFlags, ProcessRef, SandboxFlags, parse_variable,
+    Cold, CopyFlags, ExecFlags, Format, KeyValue, NewSize, ProcessFlags, ProcessRef, SandboxFlags,
+    parse_variable,
 };
 use crate::secrets::SecretAction;
 use crate::serve::{KeyAction, ServeFlags};
@@ -53,6 +54,9 @@ pub enum Action {
         /// Leave it running, and print its id
         #[arg(short, long)]
         detach: bool,
+        /// Start it again when it exits, and after a cold boot, until it is killed
+        #[arg(long, requires = "detach", conflicts_with_all = ["interactive", "tty"])]
+        restart: bool,
         sandbox: String,
         #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
         command: Vec<OsString>,
@@ -63,6 +67,18 @@ pub enum Action {
         process: ProcessFlags,
         sandbox: String,
     },
+    /// Open a shell or run a command with this host's ssh
+    Ssh {
+        /// Be the server for one connection on stdin and stdout, as ssh's ProxyCommand
+        #[arg(long, conflicts_with = "command")]
+        stdio: bool,
+        #[arg(value_name = "[USER@]SANDBOX")]
+        destination: String,
+        #[arg(trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
+    /// Print the lines for ~/.ssh/config by which ssh, scp and editors reach SANDBOX.airlock
+    SshConfig,
     /// List the commands that were started in a sandbox
     Ps {
         #[command(flatten)]
@@ -149,6 +165,15 @@ pub enum Action {
         #[arg(required = true, value_name = "SANDBOX")]
         sandboxes: Vec<String>,
     },
+    /// Grow a sandbox's disk while it runs, or boot it again with other CPUs and memory
+    #[command(group(ArgGroup::new("change").args(["cpus", "memory", "disk", "cold"]).multiple(true).required(true)))]
+    Resize {
+        #[command(flatten)]
+        size: NewSize,
+        #[command(flatten)]
+        cold: Cold,
+        sandbox: String,
+    },
     /// Save a sandbox's memory and disk while it runs, and print the checkpoint's id
     Checkpoint {
         #[command(flatten)]
@@ -175,7 +200,9 @@ pub enum Action {
         /// Give the copies none of its secrets
         #[arg(long)]
         no_secrets: bool,
-        #[arg(value_name = "SANDBOX|CHECKPOINT")]
+        #[command(flatten, next_help_heading = "The copies' size, with --cold")]
+        size: NewSize,
+        #[arg(value_name = "SANDBOX|CHECKPOINT", help_heading = None)]
         source: String,
     },
     /// List the files added, changed and deleted since the template, or since a checkpoint

@@ -2,7 +2,7 @@
 
 use airlock_common::error::{Context, Result};
 use airlock_common::home::Home;
-use airlock_protocol::host::{ForkRequest, Restore, RollbackRequest};
+use airlock_protocol::host::{ForkRequest, ResizeRequest, Restore, RollbackRequest};
 use clap::CommandFactory;
 
 use crate::args::{Action, Cli};
@@ -10,7 +10,7 @@ use crate::client::{connect, for_each, open};
 use crate::flags::{Cold, backend_name};
 use crate::supervisor::{self, RunSupervisor};
 use crate::{
-    copy, doctor, egress, exec, forward, nodes, print, processes, sandboxes, secrets, serve, snapshots,
+    copy, doctor, egress, exec, forward, nodes, print, processes, sandboxes, secrets, serve, snapshots, ssh,
     storage, templates,
 };
 
@@ -21,10 +21,16 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
         Action::Run { sandbox, exec, command } => {
             return exec::run(sandboxes::options(sandbox, backend), exec, command).await;
         }
-        Action::Exec { exec, detach, sandbox, command } => {
+        Action::Exec { exec, restart: true, sandbox, command, .. } => {
+            exec::start_service(&open(&sandbox).await?, exec, command).await?
+        }
+        Action::Exec { exec, detach, sandbox, command, .. } => {
             return exec::exec(&open(&sandbox).await?, exec, command, detach).await;
         }
         Action::Shell { process, sandbox } => return exec::shell(&open(&sandbox).await?, process).await,
+        Action::Ssh { stdio: true, destination, .. } => ssh::serve(&destination).await?,
+        Action::Ssh { destination, command, .. } => ssh::connect(&destination, command).await?,
+        Action::SshConfig => ssh::print_config()?,
         Action::Ps { format, all, sandbox } => processes::ps(&open(&sandbox).await?, all, format).await?,
         Action::Attach { no_stdin, process } => return processes::attach(process, !no_stdin).await,
         Action::Logs { follow, process } => processes::logs(process, follow).await?,
@@ -55,13 +61,19 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
             return for_each(sandboxes, async |client, id| client.sandbox_unchecked(&id).pause().await).await;
         }
         Action::Resume { cold, sandboxes } => return snapshots::resume(sandboxes, restore(cold)).await,
+        Action::Resize { size, cold, sandbox } => {
+            sandboxes::resize(ResizeRequest { sandbox, size: size.into_message(), how: Some(restore(cold)) })
+                .await?
+        }
         Action::Checkpoint { format, name, sandbox } => snapshots::checkpoint(sandbox, name, format).await?,
         Action::Rollback { cold, sandbox, checkpoint } => {
             snapshots::roll_back(RollbackRequest { sandbox, checkpoint, how: Some(restore(cold)) }).await?
         }
-        Action::Fork { count, cold, no_secrets, source } => {
+        Action::Fork { count, cold, no_secrets, size, source } => {
+            let size = size.into_message();
             let how = Some(restore(cold));
-            snapshots::fork(ForkRequest { source, count, how, no_secrets, ..Default::default() }).await?
+            snapshots::fork(ForkRequest { source, count, how, no_secrets, size, ..Default::default() })
+                .await?
         }
         Action::Diff { format, sandbox, checkpoint } => snapshots::diff(sandbox, checkpoint, format).await?,
         Action::Snapshot(action) => return snapshots::manage(action).await,

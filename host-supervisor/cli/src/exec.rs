@@ -3,8 +3,10 @@
 use std::ffi::OsString;
 
 use airlock_client::internal::reply_of;
-use airlock_client::{Command, Sandbox, SandboxOptions};
+use airlock_client::{Command, Process, Sandbox, SandboxOptions};
 use airlock_common::error::{Result, error};
+use airlock_common::job;
+use airlock_protocol::guest::work;
 use airlock_protocol::host::SandboxRef;
 
 use crate::client::connect;
@@ -64,11 +66,19 @@ pub async fn exec(sandbox: &Sandbox, flags: ExecFlags, argv: Vec<OsString>, deta
     if !detach {
         return in_foreground(sandbox, Role::Exec, command).await;
     }
-    let process = sandbox.spawn(command).await?;
+    detach_from(sandbox.spawn(command).await?).await.map(|()| 0)
+}
+
+pub async fn start_service(sandbox: &Sandbox, flags: ExecFlags, argv: Vec<OsString>) -> Result<()> {
+    let service = work::Kind::Service(command(flags, argv, true)?.request);
+    detach_from(sandbox.open_process(job::open_request(service)).await?).await
+}
+
+async fn detach_from(process: Process) -> Result<()> {
     let id = process.id().to_owned();
     process.job.leave().await?;
     print::line(id);
-    Ok(0)
+    Ok(())
 }
 
 /// With no command, the agent starts the user's login shell.

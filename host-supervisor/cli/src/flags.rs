@@ -38,6 +38,9 @@ pub struct SandboxFlags {
     /// Pause it after this long without a request. The next request wakes it
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub idle_pause: Option<Duration>,
+    /// It is not idle while it uses at least this share of one CPU
+    #[arg(long, value_name = "PERCENT", requires = "idle_pause", value_parser = parse_percent)]
+    pub idle_cpu: Option<u32>,
     /// A label, by which `ls` can filter
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = parse_label)]
     pub label: Vec<KeyValue>,
@@ -56,6 +59,30 @@ pub struct SizeFlags {
     /// The writable disk, which is sparse on the host [default: the template's, else 8G]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub disk: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct NewSize {
+    /// How many CPUs. A change needs --cold
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    cpus: Option<u32>,
+    /// How much memory. A change needs --cold
+    #[arg(long, short, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// The writable disk, which can only grow
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    disk: Option<u64>,
+}
+
+impl NewSize {
+    pub fn into_message(self) -> Option<host::Size> {
+        let Self { cpus, memory, disk } = self;
+        Some(host::Size {
+            cpus: cpus.unwrap_or(0),
+            memory_bytes: memory.unwrap_or(0),
+            disk_bytes: disk.unwrap_or(0),
+        })
+    }
 }
 
 #[derive(Args)]
@@ -133,6 +160,11 @@ fn parse_label(text: &str) -> Result<KeyValue, String> {
         ("", _) => Err("give KEY=VALUE".into()),
         (key, value) => Ok((key.into(), value.into())),
     }
+}
+
+fn parse_percent(text: &str) -> Result<u32, String> {
+    let percent = text.trim_end_matches('%').parse().ok().filter(|&percent| percent > 0);
+    percent.ok_or_else(|| "give a whole number above 0, such as 10".into())
 }
 
 pub fn parse_variable(text: &str) -> Result<KeyValue, String> {

@@ -18,6 +18,7 @@ mod secrets;
 mod serve;
 mod session;
 mod snapshots;
+mod ssh;
 mod stdio;
 mod storage;
 mod supervisor;

@@ -18,6 +18,7 @@ pub fn options(flags: SandboxFlags, backend: Option<BackendChoice>) -> SandboxOp
         name: flags.name.unwrap_or_default(),
         backend: backend_name(backend),
         idle_pause_ms: flags.idle_pause.map_or(0, units::millis),
+        idle_cpu_percent: flags.idle_cpu.unwrap_or(0),
         cpus: flags.size.cpus.unwrap_or(0),
         memory_bytes: flags.size.memory.unwrap_or(0),
         disk_bytes: flags.size.disk.unwrap_or(0),
@@ -32,6 +33,13 @@ pub fn options(flags: SandboxFlags, backend: Option<BackendChoice>) -> SandboxOp
 pub async fn create(mut options: SandboxOptions, env: Vec<KeyValue>) -> Result<()> {
     options.request.env.extend(env);
     print::line(connect().await?.create(options).await?.id());
+    Ok(())
+}
+
+pub async fn resize(request: host::ResizeRequest) -> Result<()> {
+    let name = request.sandbox.clone();
+    reply_of(connect().await?.api().resize(request).await)?;
+    print::line(name);
     Ok(())
 }
 
@@ -57,6 +65,7 @@ fn to_json(sandbox: &host::Sandbox) -> Value {
         "expires": sandbox.expires_unix_ms.map(print::timestamp),
         "labels": sandbox.labels,
         "idle_pause_ms": sandbox.idle_pause_ms,
+        "idle_cpu_percent": sandbox.idle_cpu_percent,
         "parent": print::non_empty(&sandbox.parent),
         "disk_path": sandbox.disk_path,
         "vmm_pid": (sandbox.vmm_pid != 0).then_some(sandbox.vmm_pid),

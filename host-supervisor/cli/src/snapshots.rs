@@ -115,7 +115,7 @@ pub async fn resume(sandboxes: Vec<String>, how: host::Restore) -> Result<u8> {
         let asked = host::SandboxRef { sandbox: sandbox.clone() };
         if how.cold && reply_of(client.api().inspect(asked).await)?.state == "running" {
             print::note(format_args!(
-                "{sandbox} is running, so nothing was done; to reboot it, run `airlock pause {sandbox}` first"
+                "{sandbox} is running, so nothing was done; `airlock resize --cold {sandbox}` reboots it"
             ));
         }
         let resumed = client.api().resume(host::ResumeRequest { sandbox, how: Some(how.clone()) }).await;

@@ -59,6 +59,9 @@ pub struct BuildFlags {
     /// Do every step again
     #[arg(long, conflicts_with = "image")]
     no_cache: bool,
+    /// Boot the image's own init, such as systemd
+    #[arg(long)]
+    init: bool,
     /// A shell command to start before the snapshot, so that sandboxes begin with it running
     #[arg(long, value_name = "CMD")]
     start: Option<String>,
@@ -105,6 +108,7 @@ async fn build(flags: BuildFlags, backend: Option<BackendChoice>) -> Result<()> 
         args: flags.build_arg.into_iter().collect(),
         target: flags.target.unwrap_or_default(),
         no_cache: flags.no_cache,
+        init: flags.init,
         start: flags.start.unwrap_or_default(),
         ready: flags.ready.unwrap_or_default(),
         timeout_ms: flags.timeout.map_or(0, units::millis),
@@ -144,6 +148,7 @@ fn to_json(template: &host::Template) -> Value {
         "user": print::non_empty(&template.user),
         "workdir": print::non_empty(&template.workdir),
         "command": template.command,
+        "init": template.init,
         "start": print::non_empty(&template.start),
         "ready": print::non_empty(&template.ready),
         "cpus": template.cpus,

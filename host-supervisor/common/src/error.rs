@@ -9,7 +9,7 @@ use std::time::Duration;
 use airlock_protocol::guest::{Failure, failure};
 use tonic::{Code, Status};
 
-use crate::refusal::Refusal;
+use crate::refusal::{OLD_AGENT, Refusal};
 use crate::text;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -148,7 +148,11 @@ impl Refusal {
             | NodeNameTaken(_)
             | NodeKeysDiffer => ErrorKind::Refused,
             Hung { .. } => ErrorKind::Unavailable,
-            TooManyCpus { .. } | SizeOutOfRange { .. } | NotAnExport | SecretNeedsHosts => ErrorKind::Invalid,
+            TooManyCpus { .. }
+            | SizeNeedsColdBoot
+            | SizeOutOfRange { .. }
+            | NotAnExport
+            | SecretNeedsHosts => ErrorKind::Invalid,
             Stalled { .. } | BuildOutOfMemory(_) | BuildTimedOut(_) => ErrorKind::Exhausted,
         };
         Error::new(kind, self.to_string()).with_refusals([self])
@@ -195,7 +199,7 @@ pub fn from_failure(failure: Failure) -> Error {
         failure::Kind::CommandNotFound => ErrorKind::CommandNotFound,
         failure::Kind::NotExecutable => ErrorKind::NotExecutable,
         failure::Kind::UnknownUser => ErrorKind::UnknownUser,
-        failure::Kind::Unsupported => ErrorKind::Refused,
+        failure::Kind::Unsupported => return error!(Refused, "{OLD_AGENT}"),
         failure::Kind::Other => ErrorKind::Other,
     };
     Error::new(kind, text::line(failure.message.as_bytes()))

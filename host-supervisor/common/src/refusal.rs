@@ -45,6 +45,8 @@ pub enum Refusal {
     #[error("the saved memory can't be restored")]
     MemoryUnusable,
 
+    #[error("CPUs and memory change only by a cold boot, which keeps the files and ends the processes")]
+    SizeNeedsColdBoot,
     #[error("{given} CPUs are too many")]
     TooManyCpus { given: u32, max: u32 },
     /// `what` is `memory` or `disk`, and the numbers are bytes.
@@ -76,3 +78,4 @@ pub enum Refusal {
 
 pub const HUNG_CAUSE: &str = "its agent has stopped answering";
 pub const STALLED_CAUSE: &str = "the host's disk is full, and it goes on when there is room";
+pub const OLD_AGENT: &str = "this sandbox's agent is too old for that; a cold boot, as by `airlock resize --cold`, brings the current one";

@@ -13,7 +13,7 @@ use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_common::task::BoxFuture;
 use airlock_image::{KERNEL_FILE, MODULES_FILE, ROOT_FILE};
-use airlock_vmm::{Backend, Backends, Launch, Source, StartMode, Vm, Vmm, VmmVersion};
+use airlock_vmm::{Backend, Backends, Launch, Size, Source, StartMode, Vm, Vmm, VmmVersion};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
@@ -29,6 +29,8 @@ pub struct RestoreOptions {
     pub cold: bool,
     /// This applies to a cold boot only, since memory needs the back end that saved it.
     pub backend: Option<BackendChoice>,
+    /// CPUs and memory can change only with a cold boot, and the disk only for a fork.
+    pub size: Size,
 }
 
 pub struct Launcher {
@@ -115,16 +117,16 @@ impl Launcher {
 
     /// Prepares a cold boot from the kernel in `folder`. The initramfs is made in `scratch`, so that it always
     /// has this release's agent.
-    pub(crate) fn boot_source(&self, folder: &Path, scratch: &Path) -> Result<Source> {
+    pub(crate) fn boot_source(&self, folder: &Path, scratch: &Path, is_build_step: bool) -> Result<Source> {
         let initramfs = scratch.join("initramfs");
         airlock_image::write_initramfs(&folder.join(MODULES_FILE), self.agent, &initramfs)
             .context("making the initramfs")?;
         files::share(&initramfs).context("making the initramfs")?;
-        Ok(Source::Boot { kernel: folder.join(KERNEL_FILE), initramfs })
+        Ok(Source::Boot { kernel: folder.join(KERNEL_FILE), initramfs, is_build_step })
     }
 
     /// Plans a restore of the saved memory in `folder`, unless there is none or `options` ask for a cold boot.
-    /// A cold boot has the current back end and agent, and `setup` is changed to say so. It fails if a file is
+    /// A cold boot has the current back end and agent and any new size, and `setup` is changed to say so. It fails if a file is
     /// missing or plainly damaged, so that the caller destroys nothing for a restore that can't work.
     pub(crate) async fn plan(
         &self,
@@ -137,7 +139,12 @@ impl Launcher {
         self.fetch_image(&setup.image).await?;
         let config = Config::load(&self.home)?;
         integrity::check_disk(disk, setup.machine)?;
+        let machine = setup.machine.resized(options.size)?;
+        let old_machine = std::mem::replace(&mut setup.machine, machine);
         if let Some(saved) = saved.filter(|_| !options.cold) {
+            if machine != old_machine {
+                return Err(Refusal::SizeNeedsColdBoot.into_error());
+            }
             integrity::check_image(&self.home, &setup.image, &[ROOT_FILE])?;
             integrity::check_memory(folder, setup.machine).map_err(memory_unusable)?;
             let vmm = self.backends.compatible_with(&saved.build, &self.home, &config).await;
@@ -149,7 +156,7 @@ impl Launcher {
         setup.agent = self.agent_version().into();
         let scratch = self.home.scratch()?;
         let kernel = self.home.entry(Folder::Images, &setup.image);
-        let source = tokio::task::block_in_place(|| self.boot_source(&kernel, scratch.path()))?;
+        let source = tokio::task::block_in_place(|| self.boot_source(&kernel, scratch.path(), false))?;
         Ok(StartPlan { vmm, source, _scratch: Some(scratch) })
     }
 

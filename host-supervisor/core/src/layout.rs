@@ -1,7 +1,8 @@
 //! The files in a sandbox's folder, and in a snapshot's.
 
-use std::fs;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
 
 use airlock_common::files;
 use airlock_common::home::{Folder, Home};
@@ -15,6 +16,12 @@ pub(crate) const NAMES_FILE: &str = "names";
 
 pub fn disk_path(home: &Home, record: &SandboxRecord) -> PathBuf {
     home.entry(Folder::Sandboxes, &record.id).join(&record.disk)
+}
+
+pub(crate) fn set_disk_size(disk: &Path, bytes: u64) -> io::Result<()> {
+    let disk = File::options().write(true).open(disk)?;
+    disk.set_len(bytes)?;
+    disk.sync_all()
 }
 
 /// A rollback switches to another table of names, as it does to another disk.

@@ -4,21 +4,23 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use airlock_common::crash;
 use airlock_common::error::{Error, Result};
 use airlock_common::home::Home;
 use airlock_common::link::Io;
+use airlock_common::{crash, units};
 use airlock_egress::{Egress, Network};
-use airlock_protocol::guest::{QuiesceRequest, WakeRequest};
+use airlock_protocol::guest::{Command, QuiesceRequest, Request, WakeRequest, request, work};
 use airlock_vmm::{Capture, Vm};
 
 use crate::guest::{self, Guest};
 use crate::layout::names_path;
-use crate::records::{SandboxRecord, SaveInfo};
+use crate::records::{SandboxRecord, SaveInfo, Setup, apply_config};
 
 /// This is generous, because the Firecracker lane boots under two layers of emulation.
 pub const BOOT_DEADLINE: Duration = Duration::from_secs(180);
 const QUIESCE_DEADLINE: Duration = Duration::from_secs(20);
+const SERVICES_DEADLINE: Duration = Duration::from_secs(90);
+const GROW_DEADLINE: Duration = Duration::from_secs(300);
 
 pub struct LiveVm {
     pub vm: Vm,
@@ -49,8 +51,36 @@ impl LiveVm {
     /// Does all of [`Self::bind`] that nothing outside the VM can notice.
     pub async fn wake_as(&self, record: &SandboxRecord, egress: &Egress, adopted: bool) -> Result<()> {
         let identity = Some(guest::identity(&record.id, &record.machine_id, egress.ca_certificate()));
-        let wake = WakeRequest { identity, adopted, ..WakeRequest::default() };
+        let environment = Some(record.setup.environment());
+        let init = record.setup.startup.init;
+        let wake = WakeRequest { identity, adopted, environment, init, ..WakeRequest::default() };
         self.vm.while_alive(self.guest.wake(wake, BOOT_DEADLINE)).await.inspect(|()| self.vm.mark_awake())
+    }
+
+    /// Gives a guest that has just booted some time to bring its services up. It is of use even if they stay down.
+    pub async fn wait_for_services(&self, setup: &Setup) {
+        if setup.startup.ready.is_empty() {
+            return;
+        }
+        let script = format!("until {{ {}\n}} >/dev/null 2>&1; do sleep 1; done", setup.startup.ready);
+        let argv = ["/bin/sh", "-c", &script].map(Vec::from).into();
+        let timeout_ms = units::millis(SERVICES_DEADLINE);
+        let mut command = Command { argv, timeout_ms, user: "root".into(), ..Command::default() };
+        apply_config(&setup.config, &mut command);
+        let waiting = async {
+            let mut job = self.guest.start(work::Kind::Command(command)).await?;
+            job.finished().await?;
+            job.leave().await
+        };
+        if let Err(error) = self.vm.while_alive(guest::within(BOOT_DEADLINE, waiting)).await {
+            tracing::warn!(vm = self.vm.metadata.id, "waiting for its services: {error}");
+        }
+    }
+
+    /// Grows the guest's file system to fill its disk, once that has `min_bytes`.
+    pub async fn grow_file_system(&self, min_bytes: u64) -> Result<()> {
+        let request = Request { id: String::new(), kind: Some(request::Kind::GrowDisk(min_bytes)) };
+        guest::succeeded(self.vm.while_alive(guest::within(GROW_DEADLINE, self.guest.call(request))).await?)
     }
 
     pub fn connect(&mut self, egress: &Arc<Egress>, names: PathBuf) {

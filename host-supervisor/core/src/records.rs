@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use airlock_common::error::{Result, error};
 use airlock_egress::{Rules, names};
 use airlock_image::Config as ImageConfig;
-use airlock_protocol::guest::Command;
+use airlock_protocol::guest::{Command, Environment};
 use airlock_vmm::{Backend, Machine, Size, VmmVersion};
 use serde::{Deserialize, Serialize};
 
 /// Where [`SandboxRecord::notes`] holds the key of the request that made the sandbox.
 const IDEMPOTENCY_KEY: &str = "idempotency_key";
+/// Every wake carries the variables, and must not fail for their size.
+const MAX_ENVIRONMENT_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -26,6 +28,7 @@ pub struct TemplateRecord {
     /// The default size of its sandboxes.
     pub size: Size,
     pub warm: Option<WarmStart>,
+    pub startup: Startup,
     /// What `gc` keeps of the owner's build cache.
     pub cache_files: Vec<String>,
     /// The id of the build that made it, if that came through the HTTP API.
@@ -39,6 +42,19 @@ pub struct WarmStart {
     pub ready: String,
     pub timeout_ms: u64,
     pub egress: Rules,
+    /// The start command is a service, and so runs again after an exit or a cold boot.
+    #[serde(default)]
+    pub restarts: bool,
+}
+
+/// What follows each boot of an image.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Startup {
+    /// The image's own init runs under the agent.
+    pub init: bool,
+    /// A script that succeeds once the services are up. It may be empty.
+    pub ready: String,
 }
 
 /// What a sandbox runs on and with. Its snapshots and forks have the same.
@@ -53,13 +69,22 @@ pub struct Setup {
     pub env: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
     pub idle_pause_ms: Option<u64>,
+    /// The sandbox is not idle while it uses at least this share of one CPU.
+    #[serde(default)]
+    pub idle_cpu_percent: Option<u32>,
     #[serde(default)]
     pub egress: Rules,
     #[serde(default)]
     pub config: ImageConfig,
+    #[serde(default)]
+    pub startup: Startup,
 }
 
 impl Setup {
+    pub fn environment(&self) -> Environment {
+        environment(&self.config, &self.egress, &self.env)
+    }
+
     /// Gives a command the sandbox's defaults. Among variables, a later entry wins.
     pub fn apply(&self, command: &mut Command) {
         command
@@ -67,6 +92,21 @@ impl Setup {
             .splice(..0, self.egress.placeholders().chain(assignments(&self.env)).map(String::into_bytes));
         apply_config(&self.config, command);
     }
+}
+
+/// Returns the variables that every command gets, for the guest's other programs.
+pub(crate) fn environment(
+    config: &ImageConfig,
+    egress: &Rules,
+    own: &BTreeMap<String, String>,
+) -> Environment {
+    let mut room = MAX_ENVIRONMENT_BYTES;
+    let fitting = assignments(&config.env)
+        .chain(egress.placeholders())
+        .chain(assignments(own))
+        .filter(|entry| room.checked_sub(entry.len()).inspect(|&left| room = left).is_some());
+    let split = |entry: String| entry.split_once('=').map(|(name, value)| (name.into(), value.into()));
+    Environment { variables: fitting.filter_map(split).collect() }
 }
 
 /// Refuses variables that no process could be given.

@@ -9,10 +9,12 @@ pub fn advice(refusal: &Refusal) -> String {
         Refusal::Lost { .. } => "; connect to it to boot it from its disk".into(),
         Refusal::Hung { .. } => "; wait, or kill it".into(),
         Refusal::MemoryUnusable => " (connecting with memory: false boots from the disk instead)".into(),
+        Refusal::SizeNeedsColdBoot => "; connect with memory: false, which SDKs call reboot".into(),
         Refusal::TooManyCpus { max, .. } => format!("; give a cpuCount from 1 to {max}"),
         Refusal::SizeOutOfRange { what: "memory", min, max, .. } => {
             format!("; give a memoryMB from {} to {}", min / MIB, max / MIB)
         }
+        Refusal::SizeOutOfRange { .. } => "; give a smaller minFreeDiskMb".into(),
         Refusal::BuildOutOfMemory(_) => "; give a larger memoryMB".into(),
         _ => String::new(),
     }

@@ -28,6 +28,7 @@ pub enum Source {
     Boot {
         kernel: PathBuf,
         initramfs: PathBuf,
+        is_build_step: bool,
     },
     /// A folder that holds a memory file and a state file.
     Snapshot(PathBuf),
@@ -37,9 +38,10 @@ pub enum Source {
 const IDLE_ARGUMENTS: &str =
     "tsc=nowatchdog nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=10";
 
-pub fn kernel_arguments(transport: &str, extra: &str) -> String {
+pub fn kernel_arguments(transport: &str, is_build_step: bool, extra: &str) -> String {
+    let step = if is_build_step { format!("{}=1", airlock_protocol::STEP_PARAMETER) } else { String::new() };
     let parameter = airlock_protocol::TRANSPORT_PARAMETER;
     format!(
-        "console=ttyS0 loglevel=4 panic=-1 pci=off cryptomgr.notests audit=0 {IDLE_ARGUMENTS} {parameter}={transport} {extra}"
+        "console=ttyS0 loglevel=4 panic=-1 pci=off cryptomgr.notests audit=0 {IDLE_ARGUMENTS} {parameter}={transport} {step} {extra}"
     )
 }

@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use airlock_common::error::Result;
+use airlock_common::error::{Result, error};
 use airlock_common::refusal::Refusal;
-use airlock_common::units::{GIB, MIB};
+use airlock_common::units::{self, GIB, MIB};
 use serde::{Deserialize, Serialize};
 
 const CPU_RANGE: RangeInclusive<u32> = 1..=32;
@@ -44,6 +44,22 @@ impl Size {
 }
 
 impl Machine {
+    /// Applies what `size` specifies.
+    pub fn resized(self, size: Size) -> Result<Self> {
+        let Self { cpus, memory_bytes, disk_bytes } = self;
+        let resized = size.or(Size { cpus, memory_bytes, disk_bytes }).machine()?;
+        if resized.disk_bytes < disk_bytes {
+            let size = units::size(disk_bytes);
+            return Err(error!(Invalid, "a disk can't shrink; give a size of at least {size}"));
+        }
+        Ok(resized)
+    }
+
+    /// Says whether a guest that has booted as one of the two can go on as the other.
+    pub fn has_cpus_and_memory_of(self, other: Self) -> bool {
+        self.cpus == other.cpus && self.memory_bytes == other.memory_bytes
+    }
+
     /// Zero means the default. Sizes are rounded up to whole MiB.
     pub fn new(cpus: u32, memory_bytes: u64, disk_bytes: u64) -> Result<Self> {
         let cpus = cpus.max(1);

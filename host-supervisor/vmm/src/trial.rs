@@ -29,7 +29,7 @@ pub async fn run(home: &Home, vmm: &Vmm) -> Result<std::io::Result<()>> {
     };
     write().context("writing the trial guest")?;
     let machine = Machine { cpus: 1, memory_bytes: 64 * MIB, disk_bytes: MIB };
-    let source = Source::Boot { kernel, initramfs: image.clone() };
+    let source = Source::Boot { kernel, initramfs: image.clone(), is_build_step: false };
     let mut vm =
         Vm::start(home, vmm, &Launch { machine, image, disk, source, mode: StartMode::Running }).await?;
     let greeted = async {

@@ -260,6 +260,14 @@ impl Vm {
         }
     }
 
+    /// Tells the guest that its disk's file has grown to `bytes`.
+    pub async fn resize_disk(&self, bytes: u64) -> Result<()> {
+        match self.metadata.build.backend {
+            Backend::Firecracker => self.while_alive(firecracker::rescan_disk(&self.metadata)).await,
+            Backend::Qemu => self.while_alive(qemu::resize_disk(&self.metadata, bytes)).await,
+        }
+    }
+
     /// QEMU stops a guest whose write finds the host's disk full. This lets it try again.
     pub async fn retry_writes(&self) {
         if self.metadata.build.backend == Backend::Qemu {

@@ -10,7 +10,7 @@ use crate::error::At;
 use crate::{Debian, DebianBuild, Error, ROOT_FILE, kernel};
 
 /// Names what [`build_base`] makes. It is bumped when the recipe changes.
-pub const BASE_RECIPE: &str = "base-1";
+pub const BASE_RECIPE: &str = "base-2";
 
 pub(crate) const BASE: Customization = Customization {
     packages: &[
@@ -30,10 +30,11 @@ pub(crate) const BASE: Customization = Customization {
         "python3",
         "python3-pip",
         "python3-venv",
+        "rsync",
         "sudo",
         "tar",
     ],
-    copy: ("kernel/usr/lib/modules", "/usr/lib"),
+    copy: Some(("kernel/usr/lib/modules", "/usr/lib")),
     script: "base.sh",
 };
 
@@ -55,7 +56,7 @@ pub fn build_kernel(
     scratch: &Path,
     progress: &(dyn Fn(&str) + Sync),
 ) -> Result<(), Error> {
-    DebianBuild::without_vm(debian, progress).kernel(out, scratch)
+    DebianBuild::without_vm(debian, progress).write_kernel(out, work_folder(scratch)?.path()).map(drop)
 }
 
 pub(crate) fn work_folder(scratch: &Path) -> Result<TempDir, Error> {
@@ -67,17 +68,20 @@ impl DebianBuild<'_> {
         self.write_all(&[BASE], out, work_folder(scratch)?.path())
     }
 
+    /// The root image has nothing but the kernel's modules.
     pub fn kernel(&self, out: &Path, scratch: &Path) -> Result<(), Error> {
-        self.write_kernel(out, work_folder(scratch)?.path()).map(drop)
+        let work = work_folder(scratch)?;
+        let (_, kernel) = self.write_kernel(out, work.path())?;
+        kernel.write_modules(&out.join(ROOT_FILE))
     }
 
     /// Leaves the package's files in `kernel`, under `work`.
-    fn write_kernel(&self, out: &Path, work: &Path) -> Result<Archive<'_>, Error> {
+    fn write_kernel(&self, out: &Path, work: &Path) -> Result<(Archive<'_>, kernel::Package), Error> {
         let archive = Archive::open(self, work)?;
         (self.progress)("Downloading Debian's cloud kernel");
         let kernel = kernel::Package::fetch(&archive, &work.join("kernel"))?;
         (self.progress)(&format!("Unpacking Linux {}", kernel.release()));
-        kernel.write_boot_files(out).map(|()| archive)
+        kernel.write_boot_files(out).map(|()| (archive, kernel))
     }
 
     pub(crate) fn write_all(
@@ -92,7 +96,7 @@ impl DebianBuild<'_> {
             self.write_kernel(out, work)?;
             return mmdebstrap::install(self, customizations, out, work);
         };
-        let archive = self.write_kernel(out, work)?;
+        let (archive, _) = self.write_kernel(out, work)?;
         if installer.is_emulated() {
             // mmdebstrap trusts the host's keyring, and not a mirror's own.
             if self.keyring.is_none() && mmdebstrap::check_host(work).is_ok() {

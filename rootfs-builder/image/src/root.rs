@@ -29,9 +29,17 @@ impl Root {
     /// Adds a file of root's that all may read.
     pub(crate) fn add_file(&mut self, path: &str, mut contents: &[u8]) -> Result<(), Error> {
         let size = contents.len() as u64;
-        let kind = Kind::File(self.image.store(&mut contents, size)?);
-        self.tree
-            .insert(path.as_bytes(), Node { meta: Meta { permissions: 0o644, ..Meta::default() }, kind })?;
+        self.store_file(path.as_bytes(), &mut contents, size)
+    }
+
+    pub(crate) fn store_file(
+        &mut self,
+        path: &[u8],
+        contents: &mut dyn Read,
+        size: u64,
+    ) -> Result<(), Error> {
+        let kind = Kind::File(self.image.store(contents, size)?);
+        self.tree.insert(path, Node { meta: Meta { permissions: 0o644, ..Meta::default() }, kind })?;
         self.image.flush()
     }
 

@@ -27,7 +27,7 @@ impl Registry {
             fs::write(folder.join("htpasswd"), HTPASSWD).unwrap();
             folder.sh(
                 "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem \
-                       -out cert.pem -subj /CN=registry -addext subjectAltName=IP:127.0.0.1 \
+                       -out cert.pem -subj /CN=registry -addext subjectAltName=IP:127.0.0.1,DNS:registry.test \
                        -addext basicConstraints=critical,CA:FALSE",
             );
             tls = "tls: {certificate: cert.pem, key: key.pem}";

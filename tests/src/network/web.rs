@@ -24,7 +24,7 @@ pub struct Web {
     pub folder: Folder,
     /// The servers' own certificate, in PEM.
     pub certificate: String,
-    pub(super) authority: String,
+    pub authority: String,
     pub(super) ports: [(&'static str, u16); 4],
     site: Arc<Site>,
 }

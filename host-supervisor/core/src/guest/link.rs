@@ -10,7 +10,9 @@ use airlock_common::{ids, text, units};
 use airlock_protocol::CHUNK;
 use airlock_protocol::channel::Channel;
 use airlock_protocol::guest::guest_client::GuestClient;
-use airlock_protocol::guest::{Empty, Identity, QuiesceRequest, Reply, Request, WakeRequest, reply, request};
+use airlock_protocol::guest::{
+    Empty, Identity, QuiesceRequest, Reply, Request, Stats, WakeRequest, reply, request,
+};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout};
 use tonic::{Response, Status};
@@ -211,14 +213,19 @@ impl Guest {
     /// Succeeds if the agent answers at all, and says whether its clock needs setting.
     pub async fn ping(&self, deadline: Duration) -> Result<bool> {
         let asked = units::since_epoch();
+        let reported = self.stats(deadline).await?.unix_nanos;
+        Ok(lock(&self.clock).is_stale(reported, asked..=units::since_epoch()))
+    }
+
+    /// Any other answer gives zeros.
+    pub async fn stats(&self, deadline: Duration) -> Result<Stats> {
         let answered = self.call_with_retries(Caller::Supervisor, deadline, |mut client| async move {
             client.call(Request { id: String::new(), kind: Some(request::Kind::Stats(Empty {})) }).await
         });
-        let reported = match within(deadline, answered).await?.kind {
-            Some(reply::Kind::Stats(stats)) => stats.unix_nanos,
-            _ => 0,
-        };
-        Ok(lock(&self.clock).is_stale(reported, asked..=units::since_epoch()))
+        match within(deadline, answered).await?.kind {
+            Some(reply::Kind::Stats(stats)) => Ok(stats),
+            _ => Ok(Stats::default()),
+        }
     }
 
     pub async fn quiesce(&self, request: QuiesceRequest, deadline: Duration) -> Result<()> {
@@ -270,7 +277,7 @@ pub async fn within<T>(deadline: Duration, work: impl Future<Output = Result<T>>
     timeout(deadline, work).await.map_err(late)?
 }
 
-fn succeeded(reply: Reply) -> Result<()> {
+pub fn succeeded(reply: Reply) -> Result<()> {
     match reply.kind {
         Some(reply::Kind::Failure(failure)) => Err(from_failure(failure)),
         _ => Ok(()),

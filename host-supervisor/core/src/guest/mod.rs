@@ -8,5 +8,5 @@ mod position;
 mod relay;
 
 pub use self::link::{Guest, check_size};
-pub(crate) use self::link::{identity, within};
+pub(crate) use self::link::{identity, succeeded, within};
 pub use self::relay::relay;

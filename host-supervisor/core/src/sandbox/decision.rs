@@ -68,6 +68,11 @@ pub fn decide(status: Status, request: &Request) -> Verdict {
             Lost if !options.cold => Refuse(Reason::NotRunning),
             Paused { .. } | Lost => Do,
         },
+        Request::Resize(options) => match status.phase {
+            Hung if options.cold => KillThenDo,
+            Paused { wakes: false } | Lost if !options.cold => Refuse(Reason::NotRunning),
+            _ => Do,
+        },
         Request::HandOver { may_pause, .. } => match status.phase {
             Running | Hung | Lost if !may_pause => Refuse(Reason::NotPaused),
             _ => Do,
@@ -104,7 +109,7 @@ mod tests {
     }
 
     fn resume(cold: bool) -> Request {
-        Request::Resume(RestoreOptions { cold, backend: None })
+        Request::Resume(RestoreOptions { cold, ..RestoreOptions::default() })
     }
 
     fn after(phase: Phase, request: &Request) -> Phase {

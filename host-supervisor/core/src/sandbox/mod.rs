@@ -4,8 +4,10 @@
 mod decision;
 mod handle;
 mod health;
+mod idle;
 mod migration;
 mod request;
+mod resize;
 mod restore;
 mod save;
 mod task;

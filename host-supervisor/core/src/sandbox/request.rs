@@ -21,6 +21,8 @@ pub enum Request {
         keep_memory: bool,
     },
     Resume(RestoreOptions),
+    /// Grows the disk. If the options are cold, the sandbox first boots again, from any state.
+    Resize(RestoreOptions),
     /// With a name, which may be empty, the snapshot is kept as a checkpoint.
     Snapshot(Option<String>),
     Rollback(Arc<Snapshot>, RestoreOptions),

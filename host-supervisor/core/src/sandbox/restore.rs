@@ -30,9 +30,26 @@ impl SandboxTask {
             let state = State::Lost { cause: "its memory was given up for a cold boot".into() };
             self.commit(SandboxRecord { state, ..self.record.clone() }).await?;
         }
-        let outcome = self.resume_as(next, plan).await;
+        let outcome = self.resume_as(next, &plan).await;
         self.remove_stale_files();
-        outcome.inspect(|()| self.emit_event("resumed", ""))
+        outcome?;
+        self.after_start(&plan).await;
+        self.emit_event("resumed", "");
+        Ok(())
+    }
+
+    async fn after_start(&self, plan: &StartPlan) {
+        if let Some(live) = self.live.as_ref().filter(|_| plan.is_cold()) {
+            live.wait_for_services(&self.record.setup).await;
+        }
+    }
+
+    /// Freeing a large VM's memory and disk takes a while, so a rollback leaves it until after the reply.
+    pub(super) async fn clean_up_after_rollback(&mut self) {
+        if let Some(vm) = self.replaced_vm.take() {
+            vm.destroy().await;
+            self.remove_stale_files();
+        }
     }
 
     pub(super) async fn roll_back(&mut self, checkpoint: &Snapshot, options: RestoreOptions) -> Result<()> {
@@ -42,6 +59,7 @@ impl SandboxTask {
             env: next.setup.env,
             labels: next.setup.labels,
             idle_pause_ms: next.setup.idle_pause_ms,
+            idle_cpu_percent: next.setup.idle_cpu_percent,
             egress: next.setup.egress,
             ..from
         };
@@ -51,14 +69,19 @@ impl SandboxTask {
         let disk = folder.join(DISK_FILE);
         let plan = self.deps.launcher.plan(&mut next.setup, record.memory(), folder, &disk, options).await?;
         self.allocation.claim(&self.deps.home, &Config::load(&self.deps.home)?, next.setup.machine)?;
-        let outcome = self.roll_back_as(next, plan, checkpoint).await;
-        self.remove_stale_files();
-        outcome.inspect(|()| self.emit_event("rolled_back", &checkpoint.record.id))
+        let outcome = self.roll_back_as(next, &plan, checkpoint).await;
+        if self.replaced_vm.is_none() {
+            self.remove_stale_files();
+        }
+        outcome?;
+        self.after_start(&plan).await;
+        self.emit_event("rolled_back", &checkpoint.record.id);
+        Ok(())
     }
 
     /// The new VM is loaded and recorded before it runs, so no record ever pairs a disk with stale memory.
-    async fn resume_as(&mut self, next: SandboxRecord, plan: StartPlan) -> Result<()> {
-        let live = self.launch(&next, &plan, StartMode::Stopped).await?;
+    async fn resume_as(&mut self, next: SandboxRecord, plan: &StartPlan) -> Result<()> {
+        let live = self.launch(&next, plan, StartMode::Stopped).await?;
         self.switch_to(next, live).await?;
         if let Err(error) = self.start_guest(!plan.is_cold(), false).await {
             self.mark_lost(error.to_string()).await;
@@ -71,7 +94,7 @@ impl SandboxTask {
     async fn roll_back_as(
         &mut self,
         next: SandboxRecord,
-        plan: StartPlan,
+        plan: &StartPlan,
         checkpoint: &Snapshot,
     ) -> Result<()> {
         let copying = "copying the disk";
@@ -85,9 +108,9 @@ impl SandboxTask {
         let syncing =
             tokio::task::spawn_blocking(move || disk.sync_all().and_then(|()| files::sync(&folder)));
         self.hide_guest();
-        let live = self.launch(&next, &plan, StartMode::Running).await?;
+        let live = self.launch(&next, plan, StartMode::Running).await?;
         let ready = async {
-            live.wake_as(&next, &self.egress, false).await.map_err(|error| start_failed(&plan, error))?;
+            live.wake_as(&next, &self.egress, false).await.map_err(|error| start_failed(plan, error))?;
             syncing.await.context(copying)?.context(copying)
         };
         if let Err(error) = ready.await {
@@ -106,7 +129,7 @@ impl SandboxTask {
         launched.map_err(|error| start_failed(plan, error))
     }
 
-    /// Records the new VM, and ends the old one.
+    /// Records the new VM, and cuts the old one off.
     async fn switch_to(&mut self, mut next: SandboxRecord, live: LiveVm) -> Result<()> {
         crash::point("switch.loaded");
         self.hide_guest();
@@ -121,8 +144,10 @@ impl SandboxTask {
         }
         crash::point("switch.recorded");
         self.view.send_modify(|view| view.kill_switch = live.vm.kill_switch());
-        if let Some(old) = self.live.replace(live) {
-            old.end(error!(Refused, "sandbox {} was rolled back", self.record.id)).await;
+        if let Some(mut old) = self.live.replace(live) {
+            old.guest.close(error!(Refused, "sandbox {} was rolled back", self.record.id));
+            old.disconnect().await;
+            self.replaced_vm = Some(old.vm);
         }
         Ok(())
     }

@@ -38,7 +38,12 @@ impl SandboxTask {
     }
 
     /// `paused` is the record to be, but for its state.
-    async fn pause_as(&mut self, mut paused: SandboxRecord, wakes: bool, keep_memory: bool) -> Result<()> {
+    pub(super) async fn pause_as(
+        &mut self,
+        mut paused: SandboxRecord,
+        wakes: bool,
+        keep_memory: bool,
+    ) -> Result<()> {
         if let State::Paused { wakes: current, .. } = &mut paused.state {
             *current = wakes;
             return self.commit(paused).await;

@@ -27,7 +27,7 @@
 //!                                +---------+
 //! ```
 //!
-//! `Rollback` leads from any state to Running, and `Snapshot` changes none. `Remove`, `Evict` and `HandOver` end
+//! `Rollback` and a cold `Resize` lead from any state to Running, and `Snapshot` changes none. `Remove`, `Evict` and `HandOver` end
 //! the task. Hung is not stored, and such a sandbox can be paused like a running one. Nor is Stalled, which every
 //! sandbox with a VM is while the host's disk is full.
 //!
@@ -39,7 +39,8 @@
 //! queues a `Wake` only if it is not there. So the task hides the guest while it replaces the VM, and publishes
 //! it again after each event.
 //!
-//! The longer steps are in `save` (pause, snapshot), `restore` (resume, rollback), `health` and `migration`.
+//! The longer steps are in `save` (pause, snapshot), `restore` (resume, rollback), `resize`, `health`, `idle`
+//! and `migration`.
 
 use std::future::pending;
 use std::path::PathBuf;
@@ -51,13 +52,16 @@ use airlock_common::home::{Folder, Home};
 use airlock_common::refusal::{HUNG_CAUSE, Refusal, STALLED_CAUSE};
 use airlock_common::{crash, files, units};
 use airlock_egress::{Egress, Rules};
+use airlock_protocol::guest::WakeRequest;
+use airlock_vmm::Vm;
 use tokio::sync::{mpsc, watch};
 use tokio::task::block_in_place;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tracing::{Instrument, Span};
 
 use super::decision::{Reason, Status, Verdict, decide};
 use super::health::{self, Health, PING_INTERVAL};
+use super::idle::hide_guest_when_idle;
 use super::request::{Envelope, Reply, Request};
 use super::view::{GuestAccess, View, not_running, removed};
 use crate::admission::{Allocation, Usage, disk_is_full};
@@ -100,6 +104,8 @@ pub struct SandboxTask {
     pub(super) deps: Arc<Dependencies>,
     pub(super) record: SandboxRecord,
     pub(super) live: Option<LiveVm>,
+    /// A rollback has cut this VM off, and it is destroyed once the caller has the reply.
+    pub(super) replaced_vm: Option<Vm>,
     pub(super) egress: Arc<Egress>,
     pub(super) allocation: Allocation,
     pub(super) view: watch::Sender<View>,
@@ -122,6 +128,7 @@ impl SandboxTask {
             deps,
             record,
             live,
+            replaced_vm: None,
             egress,
             allocation,
             view,
@@ -164,7 +171,7 @@ impl SandboxTask {
                     Box::pin(self.handle_health(health)).instrument(span).await;
                     continue;
                 }
-                () = hide_guest_when_idle(&self.access, idle_time) => {
+                () = hide_guest_when_idle(&self.access, idle_time, self.record.setup.idle_cpu_percent) => {
                     (Request::Pause { wakes: true }, None, own_span)
                 }
             };
@@ -190,6 +197,7 @@ impl SandboxTask {
             if self.is_gone {
                 return;
             }
+            Box::pin(self.clean_up_after_rollback()).await;
         }
     }
 
@@ -223,7 +231,11 @@ impl SandboxTask {
         }
         if matches!(
             request,
-            Request::Wake | Request::Resume(_) | Request::Snapshot(_) | Request::Rollback(..)
+            Request::Wake
+                | Request::Resume(_)
+                | Request::Resize(_)
+                | Request::Snapshot(_)
+                | Request::Rollback(..)
         ) {
             self.check_disk_not_full()?;
             self.download_files().await?;
@@ -233,6 +245,7 @@ impl SandboxTask {
             Request::Pause { wakes } => self.pause(wakes).await?,
             Request::Suspend { keep_memory } => self.suspend(keep_memory).await?,
             Request::Resume(options) => self.resume(options).await?,
+            Request::Resize(options) => self.resize(options).await?,
             Request::Snapshot(keep_as) => return self.snapshot(keep_as).await.map(Some),
             Request::Rollback(checkpoint, options) => self.roll_back(&checkpoint, options).await?,
             Request::Remove => self.remove().await?,
@@ -343,10 +356,17 @@ impl SandboxTask {
 
     async fn commit_with_rules(&mut self, mut next: SandboxRecord, rules: Rules) -> Result<()> {
         let has_new_rules = rules != self.record.setup.egress;
+        let has_new_secrets = rules.secrets != self.record.setup.egress.secrets;
         next.setup.egress = rules;
         self.commit(next).await?;
         if has_new_rules {
             self.egress.set_rules(self.record.setup.egress.clone());
+        }
+        // A guest that misses the new placeholders gets them with its next identity.
+        if let Some(live) = self.live.as_ref().filter(|_| has_new_secrets) {
+            let environment = Some(self.record.setup.environment());
+            let _ =
+                live.guest.wake(WakeRequest { environment, ..WakeRequest::default() }, PING_INTERVAL).await;
         }
         Ok(())
     }
@@ -410,18 +430,5 @@ async fn sleep_until(unix_ms: Option<u64>) {
     let Some(unix_ms) = unix_ms else { return pending().await };
     while let left @ 1.. = unix_ms.saturating_sub(units::now_ms()) {
         sleep(Duration::from_millis(left.min(60_000))).await;
-    }
-}
-
-/// Returns once nobody has used the guest for `idle_time`. From then on, a new user queues behind the pause.
-async fn hide_guest_when_idle(access: &watch::Sender<GuestAccess>, idle_time: Option<Duration>) {
-    let Some(idle_time) = idle_time else { return pending().await };
-    let mut changes = access.subscribe();
-    loop {
-        let _ = changes.wait_for(|access| access.users == 0).await;
-        let quiet = timeout(idle_time, changes.changed()).await.is_err();
-        if quiet && access.send_if_modified(|access| access.users == 0 && access.guest.take().is_some()) {
-            return;
-        }
     }
 }

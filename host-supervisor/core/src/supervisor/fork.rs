@@ -91,6 +91,7 @@ impl Supervisor {
                     (snapshot.record.owner.clone(), snapshot.record.setup.machine)
                 }
             };
+            let machine = machine.resized(options.size)?;
             let config = Config::load(&self.home)?;
             let mut allocations: Vec<_> = (0..count.max(1)).map(|_| self.ledger.allocation(&owner)).collect();
             allocations

@@ -63,13 +63,19 @@ impl Supervisor {
         let failing = "the sandbox did not start";
         let folder = home.entry(Folder::Sandboxes, &record.id);
         let disk = disk_path(home, record);
+        let disk_bytes = record.setup.machine.disk_bytes;
         let starting = async {
             let copied = tokio::task::block_in_place(|| {
                 fs::create_dir(&folder)?;
                 names::write(&names_path(home, record), names)?;
-                files::clone(&snapshot.join(DISK_FILE), &disk)
+                let copy = files::clone(&snapshot.join(DISK_FILE), &disk)?;
+                let is_growing = copy.metadata()?.len() < disk_bytes;
+                if is_growing {
+                    copy.set_len(disk_bytes)?;
+                }
+                std::io::Result::Ok(is_growing)
             });
-            copied.context("copying the disk")?;
+            let is_growing = copied.context("copying the disk")?;
             crash::point("create.disk");
             let live = self
                 .launcher
@@ -77,7 +83,16 @@ impl Supervisor {
                 .await
                 .context(failing)?;
             crash::point("create.vm");
-            self.bind(live, record, BOOT_DEADLINE).await.context(failing)
+            let started = self.bind(live, record, BOOT_DEADLINE).await.context(failing)?;
+            if is_growing && let Err(error) = started.live.grow_file_system(disk_bytes).await {
+                started.live.end(error.clone()).await;
+                started.egress.audit.close();
+                return Err(error.with_prefix(failing));
+            }
+            if plan.is_cold() {
+                started.live.wait_for_services(&record.setup).await;
+            }
+            Ok(started)
         };
         starting.await.inspect_err(|_| files::discard(&folder))
     }

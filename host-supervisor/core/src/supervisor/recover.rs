@@ -9,7 +9,7 @@ use airlock_common::home::Folder;
 use airlock_vmm::Vm;
 
 use super::registry::Supervisor;
-use crate::layout::{disk_path, remove_stale_files};
+use crate::layout::{disk_path, remove_stale_files, set_disk_size};
 use crate::live_vm::LiveVm;
 use crate::records::{SandboxRecord, State};
 
@@ -38,6 +38,11 @@ impl Supervisor {
             }
             let mut live = None;
             if let State::Running { vm } = &record.state {
+                // A resize lengthens the file before it is recorded, and tells the guest only after.
+                let disk = disk_path(home, &record);
+                if disk.metadata().is_ok_and(|file| file.len() > record.setup.machine.disk_bytes) {
+                    let _ = set_disk_size(&disk, record.setup.machine.disk_bytes);
+                }
                 live = vms.remove(vm).map(LiveVm::new);
                 if live.is_none() {
                     record.state = State::Lost {

@@ -20,13 +20,16 @@ use super::build_vm::BuildVms;
 use super::warm;
 use crate::layout::{DISK_FILE, NAMES_FILE};
 use crate::live_vm::{BOOT_DEADLINE, LiveVm};
-use crate::records::TemplateRecord;
+use crate::records::{TemplateRecord, apply_config};
 use crate::{image, integrity};
 
 /// What these load is in the snapshot, where every sandbox shares it. An image may lack any of them.
 const WARM_UP: [&[&str]; 3] =
     [&["python3", "-c", "pass"], &["bash", "-c", "cat /dev/null"], &["sh", "-c", "/bin/true"]];
 const WARM_UP_DEADLINE: Duration = Duration::from_secs(30);
+/// Java reads neither the system's bundle nor a variable.
+const TRUST_IN_JAVA: &str = include_str!("trust_in_java.sh");
+const KEYTOOL_DEADLINE: Duration = Duration::from_secs(300);
 
 /// This file tells `gc` what a boot snapshot is good for.
 const PURPOSE_FILE: &str = "purpose";
@@ -37,9 +40,11 @@ fn hash(value: serde_json::Value) -> String {
 
 /// Templates of one image share their snapshots, unless they start something.
 fn subject(template: &TemplateRecord) -> String {
-    let TemplateRecord { image, config, owner, .. } = template;
+    let TemplateRecord { image, config, owner, startup, .. } = template;
     match &template.warm {
-        Some(warm) => hash(serde_json::json!([image, config, owner, warm.start, warm.ready, warm.egress])),
+        Some(warm) => {
+            hash(serde_json::json!([image, config, owner, warm.start, warm.ready, warm.egress, startup]))
+        }
         None => image.clone(),
     }
 }
@@ -125,9 +130,9 @@ impl BootSnapshots {
         let out = home.scratch()?;
         let kernel = home.entry(Folder::Images, &template.image);
         let root = image::root(home, &template.image);
-        let mut vm = self.vms.boot(vmm, &kernel, root, machine).await.context(failing)?;
+        let mut vm = self.vms.boot(vmm, &kernel, root, machine, Some(template)).await.context(failing)?;
         let saving = async {
-            vm.live.vm.while_alive(load_programs(&vm.live)).await.context(failing)?;
+            vm.live.vm.while_alive(load_programs(&vm.live, template)).await.context(failing)?;
             if let Some(warm) = &template.warm {
                 vm.connect(&template.owner, &warm.egress);
                 progress.report("waiting for the template to get ready");
@@ -168,10 +173,17 @@ fn check(folder: &Path, machine: Machine) -> Result<()> {
     Ok(())
 }
 
-async fn load_programs(LiveVm { guest, .. }: &LiveVm) -> Result<()> {
-    for argv in WARM_UP {
-        let argv = argv.iter().map(|word| word.as_bytes().into()).collect();
-        let command = Command { argv, timeout_ms: units::millis(WARM_UP_DEADLINE), ..Command::default() };
+async fn load_programs(LiveVm { guest, .. }: &LiveVm, template: &TemplateRecord) -> Result<()> {
+    let command = |argv: &[&str], deadline| Command {
+        argv: argv.iter().map(|word| word.as_bytes().into()).collect(),
+        user: "root".into(),
+        timeout_ms: units::millis(deadline),
+        ..Command::default()
+    };
+    let mut trust_in_java =
+        command(&["/bin/sh", "-c", TRUST_IN_JAVA, airlock_protocol::CA_FILE], KEYTOOL_DEADLINE);
+    apply_config(&template.config, &mut trust_in_java);
+    for command in WARM_UP.map(|argv| command(argv, WARM_UP_DEADLINE)).into_iter().chain([trust_in_java]) {
         if let Ok(mut job) = guest.start(work::Kind::Command(command)).await {
             let _ = job.finished().await;
             job.leave().await?;

@@ -15,7 +15,7 @@ use airlock_vmm::Vmm;
 use tokio::runtime::Handle;
 
 use super::build_vm::BuildVms;
-use super::builtin::BuiltIn;
+use super::builtin::{BuiltIn, is_built_in_record, is_reserved};
 use super::cache::cache_folder;
 use super::catalog::Catalog;
 use super::debian::DebianBuilder;
@@ -23,9 +23,12 @@ use super::kernel::Kernel;
 use super::request::{BuildRequest, Source};
 use super::step::Step;
 use crate::image::{self, from_builder};
-use crate::records::{TemplateRecord, WarmStart};
+use crate::records::{Startup, TemplateRecord, WarmStart};
 
 const DEFAULT_READY_TIMEOUT: Duration = Duration::from_secs(300);
+/// A unit that has failed leaves systemd "degraded". Other inits don't say when they are done.
+const INIT_IS_READY: &str = r#"read -r init </proc/1/comm; [ "$init" = systemd ] || [ /sbin/init -ef /lib/systemd/systemd ] || exit 0
+case $(systemctl is-system-running --wait) in running | degraded) ;; *) false ;; esac"#;
 
 pub struct ImageBuild {
     pub catalog: Arc<Catalog>,
@@ -60,12 +63,17 @@ impl ImageBuild {
         let rootfs = rootfs.map_err(|error| self.after_builder(error))?;
         let kernel = self.kernel()?;
         let config = rootfs.config.clone();
-        let recipe = format!("{} {}", rootfs.id(), kernel.id);
+        let recipe = format!("{} {} with modules", rootfs.id(), kernel.id);
         let image = match image::find_by_recipe(home, &recipe) {
             Some(image) => image,
             None => {
                 let out = home.scratch()?;
-                builder.write(rootfs, &out.path().join(ROOT_FILE)).map_err(from_builder)?;
+                let root = out.path().join(ROOT_FILE);
+                match &kernel.modules {
+                    Some(modules) => builder::write_with_modules(&builder, rootfs, modules, &root),
+                    None => builder.write(rootfs, &root),
+                }
+                .map_err(from_builder)?;
                 self.progress.report("saving the image");
                 kernel.link_into(out.path()).context("saving the image")?;
                 image::add_built(home, out.path(), &recipe).context("saving the image")?
@@ -76,9 +84,13 @@ impl ImageBuild {
             ready: request.ready.clone(),
             timeout_ms: units::millis(request.timeout.unwrap_or(DEFAULT_READY_TIMEOUT)),
             egress: request.egress.clone(),
+            restarts: false,
         };
+        let ready = if request.init { INIT_IS_READY } else { "" };
+        let replaced =
+            self.catalog.find(&request.owner, &request.name)?.filter(|old| !is_built_in_record(old));
         let template = TemplateRecord {
-            id: self.catalog.find(&request.owner, &request.name)?.map_or_else(ids::new, |old| old.id),
+            id: replaced.map_or_else(ids::new, |old| old.id),
             owner: request.owner.clone(),
             name: request.name.clone(),
             image,
@@ -86,7 +98,8 @@ impl ImageBuild {
             source: text::line(source.as_bytes()),
             config,
             size: request.size,
-            warm: Some(warm).filter(|warm| !(warm.start.is_empty() && warm.ready.is_empty())),
+            warm: Some(warm).filter(|warm| request.init || !(warm.start.is_empty() && warm.ready.is_empty())),
+            startup: Startup { init: request.init, ready: ready.into() },
             build: String::new(),
             cache_files: builder.cache_files(),
         };
@@ -126,11 +139,12 @@ impl ImageBuild {
 
     fn base_template(&self, name: &str) -> Result<Option<TemplateRecord>> {
         let runtime = Handle::current();
-        let found = match BuiltIn::named(name) {
+        let found = match BuiltIn::named(name).filter(|_| is_reserved(name)) {
             Some(built_in) => Some(runtime.block_on(self.catalog.built_in(built_in, self.debian()))?),
             // Building `python` from `python` means the image, and not the last build.
             _ if name == self.request.name => None,
-            _ => self.catalog.find(&self.request.owner, name)?,
+            // `FROM docker` means the image too, since Dockerfiles had it before Airlock did.
+            _ => self.catalog.find(&self.request.owner, name)?.filter(|found| !is_built_in_record(found)),
         };
         if let Some(template) = &found {
             runtime.block_on(self.vms.launcher.fetch_image(&template.image))?;

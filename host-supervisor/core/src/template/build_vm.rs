@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use airlock_common::OPERATOR;
 use airlock_common::config::Config;
 use airlock_common::error::{Context, Result, error};
 use airlock_common::home::Home;
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
+use airlock_common::{OPERATOR, ids};
 use airlock_egress::{Egress, Gateway, Rules};
 use airlock_image::create_disk;
 use airlock_protocol::guest::WakeRequest;
@@ -22,6 +22,7 @@ use crate::guest;
 use crate::launcher::Launcher;
 use crate::layout::{DISK_FILE, NAMES_FILE};
 use crate::live_vm::{BOOT_DEADLINE, LiveVm};
+use crate::records::{self, TemplateRecord};
 
 /// Boots VMs for builds.
 #[derive(Clone)]
@@ -42,21 +43,36 @@ pub struct BuildVm {
 }
 
 impl BuildVms {
-    /// Boots the image `root` on the kernel in the folder `kernel`. The result must go to [`BuildVm::end`].
-    pub async fn boot(&self, vmm: &Vmm, kernel: &Path, root: PathBuf, machine: Machine) -> Result<BuildVm> {
+    /// Boots the image `root` on the kernel in the folder `kernel`, as `template` or else for a build's step. The
+    /// result must go to [`BuildVm::end`].
+    pub async fn boot(
+        &self,
+        vmm: &Vmm,
+        kernel: &Path,
+        root: PathBuf,
+        machine: Machine,
+        template: Option<&TemplateRecord>,
+    ) -> Result<BuildVm> {
         let mut allocation = self.ledger.allocation(OPERATOR);
         allocation.claim(&self.home, &Config::load(&self.home)?, machine)?;
         let folder = self.home.scratch()?;
         let disk = folder.path().join(DISK_FILE);
         let source = block_in_place(|| {
             create_disk(&disk, machine.disk_bytes).context("making the disk")?;
-            self.launcher.boot_source(kernel, folder.path())
+            self.launcher.boot_source(kernel, folder.path(), template.is_none())
         })?;
         tracing::info!(root = %root.display(), "booting a VM");
         let launch = Launch { machine, image: root, disk, source, mode: StartMode::Running };
         let live = LiveVm::new(Vm::start(&self.home, vmm, &launch).await?);
-        let identity = guest::identity("template", "", self.gateway.ca_certificate());
-        let wake = WakeRequest { identity: Some(identity), ..WakeRequest::default() };
+        let init = template.is_some_and(|template| template.startup.init);
+        // systemd would mount an id of its own over an empty one.
+        let machine_id = if init { hex::encode(ids::random::<16>()) } else { String::new() };
+        let identity = Some(guest::identity("template", &machine_id, self.gateway.ca_certificate()));
+        let environment = template.map(|template| {
+            let egress = template.warm.as_ref().map(|warm| warm.egress.clone()).unwrap_or_default();
+            records::environment(&template.config, &egress, &Default::default())
+        });
+        let wake = WakeRequest { identity, environment, init, ..WakeRequest::default() };
         let woken = live.vm.while_alive(live.guest.wake(wake, BOOT_DEADLINE)).await;
         let vm =
             BuildVm { live, folder, gateway: self.gateway.clone(), egress: None, _allocation: allocation };

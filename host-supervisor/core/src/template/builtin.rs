@@ -10,22 +10,25 @@ use airlock_vmm::Size;
 
 use super::debian::DebianBuilder;
 use crate::image;
-use crate::records::{TemplateRecord, WarmStart};
+use crate::records::{Startup, TemplateRecord, WarmStart};
 
 pub const BASE: &str = "base";
 /// The server starts in the background, so that it is not among the sandbox's commands.
 const START_INTERPRETER: &str = "setsid -f airlock-interpreter >/var/log/airlock-interpreter.log 2>&1";
 const INTERPRETER_IS_READY: &str =
     "curl -fsS http://127.0.0.1:49999/health || ! tail /var/log/airlock-interpreter.log";
+const DOCKER_IS_READY: &str = "docker info";
+const READY_TIMEOUT_MS: u64 = 600_000;
 
 #[derive(Clone, Copy)]
 pub enum BuiltIn {
     Base,
     Interpreter,
+    Docker,
 }
 
 impl BuiltIn {
-    pub const ALL: [Self; 2] = [Self::Base, Self::Interpreter];
+    pub const ALL: [Self; 3] = [Self::Base, Self::Interpreter, Self::Docker];
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|template| template.name() == name)
@@ -35,6 +38,7 @@ impl BuiltIn {
         match self {
             Self::Base => BASE,
             Self::Interpreter => "code-interpreter-v1",
+            Self::Docker => "docker",
         }
     }
 
@@ -42,6 +46,7 @@ impl BuiltIn {
         match self {
             Self::Base => BASE_RECIPE.into(),
             Self::Interpreter => builder::interpreter_recipe(),
+            Self::Docker => builder::docker_recipe(),
         }
     }
 
@@ -63,6 +68,7 @@ impl BuiltIn {
         let built = debian.with_build(|build| match self {
             Self::Base => build.base(out.path(), scratch.path()),
             Self::Interpreter => build.interpreter(out.path(), scratch.path()),
+            Self::Docker => build.docker(out.path(), scratch.path()),
         });
         built.context(&building)?;
         image::add_built(home, out.path(), &recipe).context(&building)
@@ -77,16 +83,27 @@ impl BuiltIn {
             created_ms: units::now_ms(),
             ..TemplateRecord::default()
         };
+        let warm = |start: &str, ready: &str, restarts| {
+            let egress = Rules::default();
+            Some(WarmStart {
+                start: start.into(),
+                ready: ready.into(),
+                timeout_ms: READY_TIMEOUT_MS,
+                egress,
+                restarts,
+            })
+        };
         match self {
             Self::Base => plain,
             Self::Interpreter => TemplateRecord {
                 size: Size { memory_bytes: GIB, ..Size::default() },
-                warm: Some(WarmStart {
-                    start: START_INTERPRETER.into(),
-                    ready: INTERPRETER_IS_READY.into(),
-                    timeout_ms: 600_000,
-                    egress: Rules::default(),
-                }),
+                warm: warm(START_INTERPRETER, INTERPRETER_IS_READY, false),
+                ..plain
+            },
+            Self::Docker => TemplateRecord {
+                size: Size { memory_bytes: 2 * GIB, disk_bytes: 32 * GIB, ..Size::default() },
+                warm: warm("exec dockerd --log-level warn", DOCKER_IS_READY, true),
+                startup: Startup { init: false, ready: DOCKER_IS_READY.into() },
                 ..plain
             },
         }
@@ -98,7 +115,12 @@ pub fn is_built_in(name: &str) -> bool {
     BuiltIn::named(name).is_some()
 }
 
-/// No user's template may have such a name.
+/// Every template that a user has built has a source.
+pub fn is_built_in_record(template: &TemplateRecord) -> bool {
+    template.owner == OPERATOR && template.source.is_empty() && is_built_in(&template.name)
+}
+
+/// No user's template may have such a name. Users had `docker` before it was built in, and theirs hides ours.
 pub fn is_reserved(name: &str) -> bool {
-    is_built_in(name) || name == "scratch"
+    matches!(BuiltIn::named(name), Some(BuiltIn::Base | BuiltIn::Interpreter)) || name == "scratch"
 }

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use airlock_common::OPERATOR;
 use airlock_common::error::Result;
 use airlock_common::locks::KeyedLocks;
 use airlock_common::task::blocking;
 
-use super::builtin::{BASE, BuiltIn, is_built_in};
+use super::builtin::{BASE, BuiltIn, is_built_in_record};
 use super::debian::DebianBuilder;
 use super::kernel::Kernel;
 use crate::records::TemplateRecord;
@@ -27,10 +26,9 @@ impl Catalog {
     /// Returns the owner's templates and the built-in ones, by name.
     pub fn visible_to(&self, owner: &str) -> Result<Vec<TemplateRecord>> {
         let mut templates = self.store.all::<TemplateRecord>()?;
-        templates.retain(|template| {
-            template.owner == owner || template.owner == OPERATOR && is_built_in(&template.name)
-        });
-        templates.sort_by(|a, b| a.name.cmp(&b.name));
+        templates.retain(|template| template.owner == owner || is_built_in_record(template));
+        templates.sort_by_key(|template| (template.name.clone(), is_built_in_record(template)));
+        templates.dedup_by(|later, first| later.name == first.name && is_built_in_record(later));
         Ok(templates)
     }
 
@@ -44,7 +42,8 @@ impl Catalog {
         let on_wait =
             || debian.progress.report(format!("waiting for the {name} template, which is being built"));
         let _building = self.building.lock(name, on_wait).await;
-        if let Some(template) = self.find(OPERATOR, name)? {
+        let is_it = |template: &TemplateRecord| template.name == name && is_built_in_record(template);
+        if let Some(template) = self.store.all()?.into_iter().find(is_it) {
             return Ok(template);
         }
         let template = wanted.record(blocking(move || wanted.image(&debian)).await?);

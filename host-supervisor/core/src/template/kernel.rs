@@ -13,7 +13,9 @@ use super::builtin::BuiltIn;
 use super::debian::DebianBuilder;
 use crate::image;
 
-const KERNEL_RECIPE: &str = "kernel-1";
+const KERNEL_RECIPE: &str = "kernel-2";
+/// This image has the kernel and its modules too, while something else keeps it.
+const OLDER_BASE_RECIPE: &str = "base-1";
 
 /// The images that have Debian's kernel. They are slow to make, and need no record.
 pub fn debian_images(home: &Home) -> impl Iterator<Item = String> {
@@ -25,11 +27,13 @@ pub fn debian_images(home: &Home) -> impl Iterator<Item = String> {
 pub struct Kernel {
     pub id: String,
     pub folder: PathBuf,
+    /// This root image has the modules that load on demand.
+    pub modules: Option<PathBuf>,
     _scratch: Option<TempDir>,
 }
 
 impl Kernel {
-    /// Finds Debian's, or fetches it into an image that has an empty root.
+    /// Finds Debian's, or fetches it into an image whose root has only the modules.
     pub fn debian(debian: &DebianBuilder) -> Result<Self> {
         let home = &debian.vms.home;
         let fetch = || {
@@ -37,12 +41,12 @@ impl Kernel {
             let scratch = home.scratch()?;
             let fetching = "fetching the kernel";
             debian.with_build(|build| build.kernel(out.path(), scratch.path())).context(fetching)?;
-            fs::write(out.path().join(ROOT_FILE), "")
-                .and_then(|()| image::add_built(home, out.path(), KERNEL_RECIPE))
-                .context(fetching)
+            image::add_built(home, out.path(), KERNEL_RECIPE).context(fetching)
         };
-        let id = debian_images(home).next().map_or_else(fetch, Ok)?;
-        Ok(Self { folder: home.entry(Folder::Images, &id), id, _scratch: None })
+        let found = debian_images(home).next().or_else(|| image::find_by_recipe(home, OLDER_BASE_RECIPE));
+        let id = found.map_or_else(fetch, Ok)?;
+        let folder = home.entry(Folder::Images, &id);
+        Ok(Self { modules: Some(folder.join(ROOT_FILE)), folder, id, _scratch: None })
     }
 
     pub fn copy(home: &Home, path: &Path) -> Result<Self> {
@@ -51,7 +55,7 @@ impl Kernel {
         builder::copy_kernel(path, scratch.path()).context(copying)?;
         files::share_all(scratch.path()).context(copying)?;
         let id = image::hash(scratch.path(), &[KERNEL_FILE, MODULES_FILE]).context(copying)?;
-        Ok(Self { id, folder: scratch.path().into(), _scratch: Some(scratch) })
+        Ok(Self { id, folder: scratch.path().into(), modules: None, _scratch: Some(scratch) })
     }
 
     pub fn link_into(&self, folder: &Path) -> io::Result<()> {

@@ -25,6 +25,7 @@ pub struct BuildRequest {
     pub size: Size,
     /// The rules for its steps and its start command.
     pub egress: Rules,
+    pub init: bool,
     pub start: String,
     pub ready: String,
     /// The limit for each step, and for getting ready.
@@ -43,6 +44,7 @@ impl BuildRequest {
             backend: None,
             size: Size::default(),
             egress: Rules::default(),
+            init: false,
             start: String::new(),
             ready: String::new(),
             timeout: None,

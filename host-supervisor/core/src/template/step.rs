@@ -48,7 +48,7 @@ impl Step<'_> {
         let failing = "the step's VM did not boot";
         files::share(root).context(failing)?;
         let machine = request.size.or(step_size()).machine()?;
-        let mut vm = vms.boot(vmm, kernel, root.into(), machine).await.context(failing)?;
+        let mut vm = vms.boot(vmm, kernel, root.into(), machine, None).await.context(failing)?;
         vm.connect(&request.owner, &request.egress);
 
         let variables = run.env.iter().map(|(name, value)| format!("{name}={value}"));

@@ -85,6 +85,7 @@ impl Tenant {
                     ephemeral: false,
                     ttl_ms: Some(ttl_ms),
                     idle_pause_ms: None,
+                    idle_cpu_percent: None,
                     timeout_policy: Some(timeout_policy),
                     size,
                     env,

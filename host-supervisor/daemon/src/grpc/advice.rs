@@ -29,6 +29,7 @@ pub fn advice(refusal: &Refusal) -> String {
         Refusal::Hung { id } => format!("; wait, or `airlock resume --cold {id}` brings back its files"),
         Refusal::Stalled { .. } => "; free some space, or remove sandboxes and checkpoints".into(),
         Refusal::MemoryUnusable => " (--cold boots from the disk instead, with all its files)".into(),
+        Refusal::SizeNeedsColdBoot => "; add --cold".into(),
         Refusal::TooManyCpus { max, .. } => format!("; give --cpus from 1 to {max}"),
         Refusal::SizeOutOfRange { what, min, max, .. } => {
             format!("; give --{what} from {} to {}, such as 512M", size(*min), size(*max))

@@ -34,9 +34,14 @@ pub fn backend(name: &str) -> Result<Option<BackendChoice>> {
     (!name.is_empty()).then(parse).transpose()
 }
 
-pub fn restore(how: Option<host::Restore>) -> Result<RestoreOptions> {
+pub fn restore(how: Option<host::Restore>, size: Option<host::Size>) -> Result<RestoreOptions> {
     let how = how.unwrap_or_default();
-    Ok(RestoreOptions { cold: how.cold, backend: backend(&how.backend)? })
+    let host::Size { cpus, memory_bytes, disk_bytes } = size.unwrap_or_default();
+    Ok(RestoreOptions {
+        cold: how.cold,
+        backend: backend(&how.backend)?,
+        size: Size { cpus, memory_bytes, disk_bytes },
+    })
 }
 
 pub fn create(request: host::CreateRequest) -> Result<CreateRequest> {
@@ -46,6 +51,7 @@ pub fn create(request: host::CreateRequest) -> Result<CreateRequest> {
         template: if request.template.is_empty() { BASE.into() } else { request.template },
         backend: backend(&request.backend)?,
         idle_pause_ms: Some(request.idle_pause_ms).filter(|&idle| idle > 0),
+        idle_cpu_percent: Some(request.idle_cpu_percent).filter(|&percent| percent > 0),
         docker_config: path(&request.docker_config)?,
         size: Size { cpus: request.cpus, memory_bytes: request.memory_bytes, disk_bytes: request.disk_bytes },
         env: request.env,
@@ -80,6 +86,7 @@ pub fn sandbox(supervisor: &Supervisor, sandbox: &Sandbox) -> host::Sandbox {
         created_unix_ms: record.created_ms,
         vmm_pid: view.vmm.as_ref().map_or(0, |(pid, _)| *pid),
         idle_pause_ms: setup.idle_pause_ms,
+        idle_cpu_percent: setup.idle_cpu_percent,
         parent: record.parent.clone().unwrap_or_default(),
         disk_path: disk_path(supervisor.home(), record).to_string_lossy().into(),
         labels: setup.labels.clone(),

@@ -123,7 +123,9 @@ impl supervisor_server::Supervisor for Api {
             *id = ids::new();
         }
         ids::check_name(&open.job).map_err(status)?;
-        if let Some(work::Kind::Command(command)) = open.work.as_mut().and_then(|work| work.kind.as_mut()) {
+        if let Some(work::Kind::Command(command) | work::Kind::Service(command)) =
+            open.work.as_mut().and_then(|work| work.kind.as_mut())
+        {
             sandbox.view().record.setup.apply(command);
         }
         guest::check_size(&open).map_err(status)?;
@@ -153,7 +155,12 @@ impl supervisor_server::Supervisor for Api {
 
     async fn resume(&self, request: Request<host::ResumeRequest>) -> Answer<host::Sandbox> {
         let host::ResumeRequest { sandbox, how } = request.into_inner();
-        self.send(&sandbox, sandbox::Request::Resume(convert::restore(how).map_err(status)?)).await
+        self.send(&sandbox, sandbox::Request::Resume(convert::restore(how, None).map_err(status)?)).await
+    }
+
+    async fn resize(&self, request: Request<host::ResizeRequest>) -> Answer<host::Sandbox> {
+        let host::ResizeRequest { sandbox, size, how } = request.into_inner();
+        self.send(&sandbox, sandbox::Request::Resize(convert::restore(how, size).map_err(status)?)).await
     }
 
     async fn checkpoint(&self, request: Request<host::CheckpointRequest>) -> Answer<host::Snapshot> {
@@ -175,7 +182,7 @@ impl supervisor_server::Supervisor for Api {
         let host::RollbackRequest { sandbox, checkpoint, how } = request.into_inner();
         let supervisor = self.supervisor.clone();
         let sandbox = self.find(&sandbox)?;
-        let how = convert::restore(how).map_err(status)?;
+        let how = convert::restore(how, None).map_err(status)?;
         let rolled_back =
             uncancellable(
                 async move { supervisor.roll_back(&sandbox, &checkpoint, how).await.map(|()| sandbox) },
@@ -186,8 +193,8 @@ impl supervisor_server::Supervisor for Api {
 
     async fn fork(&self, request: Request<host::ForkRequest>) -> Answer<host::SandboxList> {
         let supervisor = self.supervisor.clone();
-        let host::ForkRequest { source, count, how, no_secrets, goes_with } = request.into_inner();
-        let how = convert::restore(how).map_err(status)?;
+        let host::ForkRequest { source, count, how, no_secrets, goes_with, size } = request.into_inner();
+        let how = convert::restore(how, size).map_err(status)?;
         let (reply, forked) = oneshot::channel();
         let parent = self.find_optional(&goes_with)?;
         tokio::spawn(

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use airlock_common::ids;
-use airlock_common::units::MIB;
 use airlock_core::template;
 use airlock_core::tenant::{BuildJob, BuildPhase, BuildSpec, BuildStatus, StartRefusal, Tenant};
 use airlock_vmm::Size;
@@ -18,6 +17,7 @@ use super::extract::{App, Caller};
 use super::names::{self, DEFAULT_TAG, find_snapshot};
 use super::page::{self, Query};
 use super::recipe::Plan;
+use super::sizes;
 use super::times::timestamp;
 use crate::failure::{Failure, Outcome, UnknownFields, parse};
 
@@ -32,6 +32,10 @@ struct Params {
     cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
+    max_cpu_count: Option<u32>,
+    #[serde(rename = "maxMemoryMB")]
+    max_memory_mb: Option<u32>,
+    min_free_disk_mb: Option<u32>,
     #[serde(flatten)]
     unknown: UnknownFields,
 }
@@ -57,11 +61,15 @@ pub async fn request(Extension(tenant): Caller, body: Bytes) -> Outcome<(StatusC
             format_args!("the name {name:?} is taken; choose another"),
         ));
     }
-    let size = Size {
-        cpus: params.cpu_count.unwrap_or(0),
-        memory_bytes: u64::from(params.memory_mb.unwrap_or(0)) * MIB,
-        disk_bytes: 0,
-    };
+    let disk_bytes = params.min_free_disk_mb.map_or(0, sizes::disk_with_room_for);
+    let size = Size { disk_bytes, ..sizes::size(params.cpu_count, params.memory_mb) };
+    // Any template can be had at any size, so the maxima only need to be possible.
+    let largest = sizes::size(params.max_cpu_count, params.max_memory_mb).or(size).machine()?;
+    if largest.cpus < size.cpus || largest.memory_bytes < size.memory_bytes {
+        return Err(Failure::invalid(
+            "give a maxCpuCount and a maxMemoryMB of at least cpuCount and memoryMB",
+        ));
+    }
     let job = tenant.add_build(name, aliases, size)?;
     let reply = json!({
         "templateID": name, "buildID": names::uuid(&job.id), "names": [name], "aliases": [name],

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use airlock_common::units::MIB;
 use airlock_core::records::TimeoutPolicy;
 use airlock_core::template::BASE;
 use airlock_core::tenant::{NewSandbox, StartFrom, Tenant};
-use airlock_vmm::Size;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
@@ -19,6 +17,7 @@ use super::describe::with_tokens;
 use super::extract::{App, Caller, OwnSandbox};
 use super::names::{find_snapshot, resolve_template};
 use super::network::Network;
+use super::sizes::size;
 use super::times::{DEFAULT_TIMEOUT_S, millis};
 use crate::failure::{Failure, Outcome, UnknownFields, parse};
 use crate::notes::Notes;
@@ -89,11 +88,7 @@ fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<New
     let env = new.env_vars.unwrap_or_default();
     let labels = new.metadata.unwrap_or_default();
     let notes = notes.to_value();
-    let size = Size {
-        cpus: new.cpu_count.unwrap_or(0),
-        memory_bytes: u64::from(new.memory_mb.unwrap_or(0)) * MIB,
-        disk_bytes: 0,
-    };
+    let size = size(new.cpu_count, new.memory_mb);
     let wanted = new.template.unwrap_or_else(|| BASE.into());
 
     let from = match find_snapshot(tenant, &wanted) {

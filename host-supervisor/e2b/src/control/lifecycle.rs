@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::describe::with_tokens;
 use super::extract::{App, Caller, OwnSandbox};
+use super::sizes::size;
 use super::times::{DEFAULT_TIMEOUT_S, millis};
 use crate::failure::{Failure, Outcome, UnknownFields, parse};
 
@@ -20,6 +21,9 @@ struct Params {
     #[serde(alias = "duration")]
     timeout: Option<u32>,
     memory: Option<bool>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
     paused_retention_seconds: Option<u32>,
     #[serde(flatten)]
     unknown: UnknownFields,
@@ -44,7 +48,8 @@ pub async fn connect(
     body: Bytes,
 ) -> Outcome<(StatusCode, Json<Value>)> {
     let params = Params::parse(&body)?;
-    let options = RestoreOptions { cold: params.memory == Some(false), backend: Some(server.backend) };
+    let size = size(params.cpu_count, params.memory_mb);
+    let options = RestoreOptions { cold: params.memory == Some(false), backend: Some(server.backend), size };
     let was_started =
         tenant.connect(&sandbox, options, millis(params.timeout.unwrap_or(DEFAULT_TIMEOUT_S))).await?;
     let status = if was_started { StatusCode::CREATED } else { StatusCode::OK };

@@ -10,6 +10,7 @@ mod network;
 mod page;
 mod recipe;
 mod secrets;
+mod sizes;
 mod snapshots;
 mod templates;
 mod times;

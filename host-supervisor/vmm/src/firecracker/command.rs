@@ -19,7 +19,7 @@ pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, 
     let filling = "filling Firecracker's folder";
     let mut shared = vec![(IMAGE, launch.image.clone())];
     shared.extend(match &launch.source {
-        Source::Boot { kernel, initramfs } => [(KERNEL, kernel.clone()), (INITRAMFS, initramfs.clone())],
+        Source::Boot { kernel, initramfs, .. } => [(KERNEL, kernel.clone()), (INITRAMFS, initramfs.clone())],
         Source::Snapshot(snapshot) => [(MEMORY, vm.base()), (STATE, snapshot.join(STATE_FILE))],
     });
     fs::create_dir_all(&root).context(filling)?;

@@ -25,8 +25,9 @@ pub async fn start(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<()> {
     let mut api = connect(vm).await?;
     match launch.source {
         Source::Snapshot(_) => api.send(requests::load_snapshot(launch.mode != StartMode::Stopped)).await?,
-        Source::Boot { .. } => {
-            let arguments = kernel_arguments("vsock", "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd");
+        Source::Boot { is_build_step, .. } => {
+            let arguments =
+                kernel_arguments("vsock", is_build_step, "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd");
             for request in requests::boot(vm.machine, arguments) {
                 api.send(request).await?;
             }
@@ -74,6 +75,10 @@ pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
 
 pub async fn resume(vm: &VmMetadata) -> Result<()> {
     connect(vm).await?.send(requests::resume()).await
+}
+
+pub async fn rescan_disk(vm: &VmMetadata) -> Result<()> {
+    connect(vm).await?.send(requests::reopen_drive(DISK)).await
 }
 
 /// Repairs a VM that was left at any step of a snapshot. After a resume, vsock waits for the guest to

@@ -55,6 +55,13 @@ struct DriveUpdate {
     rate_limiter: RateLimiter,
 }
 
+/// The SDK's `PartialDrive` would send its rate limiter too.
+#[derive(Serialize)]
+struct DrivePath {
+    drive_id: &'static str,
+    path_on_host: &'static str,
+}
+
 /// The SDK sends `bandwidth` as `banwidth`, which Firecracker refuses.
 #[derive(Serialize)]
 struct RateLimiter {
@@ -158,6 +165,15 @@ pub fn limit_rate(drive_id: &'static str, bytes_per_second: u64, operations_per_
     let rate_limiter =
         RateLimiter { bandwidth: per_second(bytes_per_second), ops: per_second(operations_per_second) };
     Request::new(Method::PATCH, &format!("/drives/{drive_id}"), &DriveUpdate { drive_id, rate_limiter })
+}
+
+/// Firecracker reads the file's size again, and tells the guest.
+pub fn reopen_drive(drive_id: &'static str) -> Request {
+    Request::new(
+        Method::PATCH,
+        &format!("/drives/{drive_id}"),
+        &DrivePath { drive_id, path_on_host: drive_id },
+    )
 }
 
 pub fn pause() -> Request {

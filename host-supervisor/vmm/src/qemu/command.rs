@@ -86,7 +86,7 @@ pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, 
     {
         readable.extend([prefix.join("lib"), prefix.join("share/qemu")]);
     }
-    if let Source::Boot { kernel, initramfs } = &launch.source {
+    if let Source::Boot { kernel, initramfs, .. } = &launch.source {
         readable.extend([kernel.clone(), initramfs.clone()]);
     }
     let landlock = confine::landlock(&readable.iter().map(PathBuf::as_path).collect::<Vec<_>>(), &[])?;
@@ -132,7 +132,7 @@ fn add_arguments(
         );
     }
     match &launch.source {
-        Source::Boot { kernel, initramfs } => {
+        Source::Boot { kernel, initramfs, is_build_step } => {
             let kernel = pass_fd(File::open(kernel)?.into());
             let initramfs = pass_fd(File::open(initramfs)?.into());
             arguments += &format!(" -kernel /proc/self/fd/{kernel} -initrd /proc/self/fd/{initramfs}");
@@ -142,7 +142,7 @@ fn add_arguments(
                 "reboot=t tsc=reliable no_timer_check tsc_early_khz={} {NO_HARDENING_ARGUMENTS} {workaround}",
                 kvm::tsc_khz()
             );
-            command.arg("-append").arg(kernel_arguments("serial", &extra));
+            command.arg("-append").arg(kernel_arguments("serial", *is_build_step, &extra));
         }
         Source::Snapshot(snapshot) => {
             arguments += &format!(" -incoming fd:{}", pass_fd(pipe_from_file(&snapshot.join(STATE_FILE))?))

@@ -34,6 +34,10 @@ pub async fn resume(vm: &VmMetadata) -> Result<()> {
     monitor(vm).await?.run(Request::Cont {}).await.map(drop)
 }
 
+pub async fn resize_disk(vm: &VmMetadata, size: u64) -> Result<()> {
+    monitor(vm).await?.run(Request::BlockResize { device: "disk", size }).await.map(drop)
+}
+
 pub fn read_baseline(vm: &VmMetadata) -> Result<Baseline> {
     block_in_place(|| Baseline::read(vm)).context("opening the base memory")
 }

@@ -8,7 +8,7 @@ use super::inputs::Inputs;
 use super::rootfs::Rootfs;
 use super::{layers, stages};
 use crate::cache::Cache;
-use crate::{Error, Host, Recipe, Sources};
+use crate::{Error, Host, Recipe, Sources, kernel};
 
 pub struct Builder<'a> {
     pub(super) env: BuildEnv<'a>,
@@ -51,4 +51,15 @@ impl<'a> Builder<'a> {
     pub fn cache_files(&self) -> Vec<String> {
         self.env.cache.used()
     }
+}
+
+/// Does what [`Builder::write`] does, and adds the kernel's modules from the root image `modules`.
+pub fn write_with_modules(
+    builder: &Builder,
+    mut rootfs: Rootfs,
+    modules: &Path,
+    out: &Path,
+) -> Result<(), Error> {
+    kernel::add_modules(rootfs.files(&builder.env)?, modules)?;
+    builder.write(rootfs, out)
 }

@@ -31,14 +31,18 @@ pub(crate) fn install(
     let mut root = Root::create(&work.join(ROOT_FILE))?;
     let sources = add_packages(build, archive, customizations, &mut root)?;
     let mut script = String::from(include_str!("install.sh"));
-    for Customization { copy: (from, into), script: name, .. } in customizations {
-        let mut tar = tar::Builder::new(Vec::new());
-        tar.follow_symlinks(false);
-        let tar =
-            tar.append_dir_all(format!("{STAGE}/{from}"), work.join(from)).and_then(|()| tar.into_inner());
-        root.unpack(&tar.at(work)?[..], Form::Plain)?;
+    for Customization { copy, script: name, .. } in customizations {
+        if let Some((from, into)) = copy {
+            let mut tar = tar::Builder::new(Vec::new());
+            tar.follow_symlinks(false);
+            let tar = tar
+                .append_dir_all(format!("{STAGE}/{from}"), work.join(from))
+                .and_then(|()| tar.into_inner());
+            root.unpack(&tar.at(work)?[..], Form::Plain)?;
+            script += &format!("cp -R --preserve=timestamps {from} {into}\n");
+        }
         root.add_file(&format!("{STAGE}/{name}"), &fs::read(work.join(name)).at(work)?)?;
-        script += &format!("cp -R --preserve=timestamps {from} {into}\nquietly sh -eu <{name}\n");
+        script += &format!("quietly sh -eu <{name}\n");
     }
     script += &format!("cd / && rm -r /{STAGE}\n");
     root.add_file("etc/apt/sources.list", sources.as_bytes())?;

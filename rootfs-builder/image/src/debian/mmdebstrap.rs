@@ -43,9 +43,11 @@ pub(crate) fn install(
     command.arg(MMDEBSTRAP.path()?);
     command.args(["--mode=unshare", "--architectures=amd64", "--variant=minbase", "--format=tar"]);
     command.args(DPKG_FILTERS.map(|filter| format!("--dpkgopt={filter}")));
-    for Customization { packages, copy: (from, into), script } in customizations {
+    for Customization { packages, copy, script } in customizations {
         command.arg(format!("--include={}", packages.join(",")));
-        command.arg(format!(r#"--customize-hook=cp -R --preserve=timestamps {from} "$1{into}""#));
+        command.args(copy.map(|(from, into)| {
+            format!(r#"--customize-hook=cp -R --preserve=timestamps {from} "$1{into}""#)
+        }));
         command.arg(format!(r#"--customize-hook=chroot "$1" sh -eu < {script}"#));
     }
     command.args(["--", SUITE, "-"]).args(build.mirror).current_dir(work);

@@ -61,7 +61,7 @@ pub trait Installer {
 pub(crate) struct Customization {
     pub packages: &'static [&'static str],
     /// The first of these folders is copied into the second, which is the image's.
-    pub copy: (&'static str, &'static str),
+    pub copy: Option<(&'static str, &'static str)>,
     /// This runs last, in the image.
     pub script: &'static str,
 }

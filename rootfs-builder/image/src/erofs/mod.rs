@@ -15,7 +15,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use self::format::{BLOCK, offset};
 use crate::error::{At, malformed};
 use crate::region::Region;
-use crate::tree::{Extent, Store, Tree};
+use crate::tree::{Extent, Files, Store, Tree};
 use crate::{Error, limits};
 
 const BUFFER_BYTES: usize = 1 << 20;
@@ -107,6 +107,29 @@ impl Image {
             end = start + extent.size.next_multiple_of(BLOCK as u64);
         }
         Ok(())
+    }
+}
+
+/// An image that this module wrote, open for reading.
+pub(crate) struct Sealed {
+    file: Arc<File>,
+    tree: Tree,
+}
+
+impl Sealed {
+    pub(crate) fn read(path: &Path) -> Result<Self, Error> {
+        let file = File::open(path).at(path)?;
+        Ok(Self { tree: read::tree(&file).at(path)?.0, file: file.into() })
+    }
+}
+
+impl Files for Sealed {
+    fn tree(&self) -> &Tree {
+        &self.tree
+    }
+
+    fn open(&self, file: Extent) -> Result<Box<dyn Read + '_>, Error> {
+        Ok(Box::new(Region::new(self.file.clone(), offset(file.block), file.size)))
     }
 }
 

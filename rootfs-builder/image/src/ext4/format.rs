@@ -110,11 +110,12 @@ impl Layout {
     pub(super) fn superblock(&self) -> [u8; 1024] {
         let inodes = self.groups * self.inodes_per_group;
         let journal = self.journal_inode();
+        let free_blocks: u32 = (0..self.groups).map(|group| self.free_count(group)).sum();
         let mut bytes = [0; 1024];
         set!(bytes,
             0x00 => inodes,
             0x04 => self.blocks,
-            0x0c => (0..self.groups).map(|group| self.free_count(group)).sum::<u32>(),
+            0x0c => free_blocks,
             0x10 => inodes - LOST_AND_FOUND_INODE,
             0x18 => 2u32, // Blocks are 1024 << 2 bytes,
             0x1c => 2u32, // and so are clusters.
@@ -143,6 +144,8 @@ impl Layout {
             0x160 => 1u32, // The hash takes bytes as signed.
             0x174 => 13u8, // A flex group is 1 << 13 groups, and so the whole disk.
             0x175 => 1u8, // Checksums are CRC-32C.
+            // This is the metadata's size. If it were wrong, the kernel would mend it in the backups, and find none.
+            0x248 => self.blocks - free_blocks - 2,
         );
         put(&mut bytes, 0x68, &self.uuid);
         put(&mut bytes, 0xec, &self.hash_seed);

@@ -17,7 +17,7 @@ const INTERPRETER: Customization = Customization {
         "python3-numpy",
         "python3-pandas",
     ],
-    copy: ("airlock_interpreter", "/usr/lib/python3/dist-packages"),
+    copy: Some(("airlock_interpreter", "/usr/lib/python3/dist-packages")),
     script: "interpreter.sh",
 };
 

@@ -14,9 +14,13 @@ pub(crate) fn unpack_bzimage(image: &[u8]) -> Option<Vec<u8>> {
 
 /// The names of the modules whose symbols `module` uses.
 pub(crate) fn dependencies(module: &[u8]) -> Option<Vec<String>> {
-    let mut fields = section(module, b".modinfo\0")?.split(|&byte| byte == 0);
-    let list = str::from_utf8(fields.find_map(|field| field.strip_prefix(b"depends="))?).ok()?;
-    Some(list.split_terminator(',').map(str::to_owned).collect())
+    Some(info(module, "depends=").next()?.split_terminator(',').map(str::to_owned).collect())
+}
+
+/// The values of a module's fields that begin with `key`.
+pub(crate) fn info<'a>(module: &'a [u8], key: &'a str) -> impl Iterator<Item = &'a str> {
+    let fields = section(module, b".modinfo\0").unwrap_or_default().split(|&byte| byte == 0);
+    fields.filter_map(move |field| str::from_utf8(field).ok()?.strip_prefix(key))
 }
 
 fn section<'a>(elf: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {

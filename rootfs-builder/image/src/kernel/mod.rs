@@ -7,13 +7,20 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use self::modules::Modules;
 use crate::debian::{Archive, data_tar};
+use crate::erofs::Sealed;
 use crate::error::At;
+use crate::root::Root;
+use crate::tree::{Files, Kind, join};
 use crate::{Error, KERNEL_FILE, MODULES_FILE, initramfs};
 
 const MAX_KERNEL_BYTES: u64 = 1 << 30;
 /// This package depends on the current kernel's, whose name has its version.
 const METAPACKAGE: &str = "linux-image-cloud-amd64";
+const MODULES_DIR: &str = "lib/modules";
+/// With these, `depmod` can run in the guest.
+const LISTS: [&str; 3] = ["modules.builtin", "modules.builtin.modinfo", "modules.order"];
 
 /// Writes the boot files of the user's own kernel into `out`. `kernel` is a folder that has them, or else
 /// an ELF file or a bzImage that needs no modules.
@@ -69,8 +76,48 @@ impl Package {
         let path = out.join(KERNEL_FILE);
         fs::write(&path, elf).at(&path)?;
 
-        let modules = modules::for_boot(&self.root.join("usr/lib/modules").join(&self.release))?;
+        let modules = Modules::open(&self.modules_dir())?.for_boot()?;
         let path = out.join(MODULES_FILE);
         initramfs::pack_modules(&modules).and_then(|archive| fs::write(&path, archive)).at(&path)
     }
+
+    /// Writes a root image that has only the modules.
+    pub(crate) fn write_modules(&self, out: &Path) -> Result<(), Error> {
+        let dir = self.modules_dir();
+        let modules = Modules::open(&dir)?;
+        let mut root = Root::create(out)?;
+        let mut add = |name: &str, contents: &[u8]| {
+            root.add_file(&format!("{MODULES_DIR}/{}/{name}", self.release), contents)
+        };
+        for name in modules.files.values().map(String::as_str).chain(LISTS) {
+            add(name, &fs::read(dir.join(name)).at(&dir)?)?;
+        }
+        modules.indexes()?.iter().try_for_each(|(name, text)| add(name, text.as_bytes()))?;
+        root.finish()
+    }
+
+    fn modules_dir(&self) -> PathBuf {
+        self.root.join("usr").join(MODULES_DIR).join(&self.release)
+    }
+}
+
+/// Gives `root` the modules that the root image `from` has, unless it has that kernel's already.
+pub(crate) fn add_modules(root: &mut Root, from: &Path) -> Result<(), Error> {
+    let source = Sealed::read(from)?;
+    let Some(dir) = source.tree().follow(MODULES_DIR.as_bytes())? else { return Ok(()) };
+    for (release, id) in source.tree().children(dir) {
+        let path = join(MODULES_DIR.as_bytes(), release);
+        let is_free = |path: &[u8]| match root.tree().follow(path) {
+            Ok(found) => found.is_none_or(|id| root.tree().node(id).is_dir()),
+            Err(_) => false,
+        };
+        if is_free(b"lib") && is_free(MODULES_DIR.as_bytes()) && root.tree().find(&path)?.is_none() {
+            for (name, id) in source.tree().descendants(id) {
+                if let Kind::File(extent) = source.tree().node(id).kind {
+                    root.store_file(&join(&path, &name), &mut source.open(extent)?, extent.size)?;
+                }
+            }
+        }
+    }
+    Ok(())
 }

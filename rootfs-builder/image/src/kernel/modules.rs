@@ -1,6 +1,6 @@
-//! Picks the modules that the agent loads at boot, and puts them in order.
+//! Works out the order in which modules load, for the boot and for loading on demand.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::io::Read;
 use std::path::Path;
@@ -26,24 +26,63 @@ const BOOT_MODULES: [&str; 11] = [
     "vmgenid",
 ];
 
-/// Each needed module under `dir` as (name, uncompressed contents), after those that it depends on.
-pub(super) fn for_boot(dir: &Path) -> Result<Vec<(String, Vec<u8>)>, Error> {
-    let list = |file: &str| fs::read_to_string(dir.join(file)).at(dir.join(file));
-    let built_in = list("modules.builtin")?;
-    let modular = list("modules.order")?;
-    let paths: HashMap<_, _> = modular.lines().map(|path| (module_name(path), path)).collect();
-    let read = |name: &str| {
-        let path = paths.get(name).ok_or_else(|| Error::Kernel(format!("it lacks the module {name}")))?;
-        let path = dir.join(path).with_extension("ko.xz");
+/// A kernel's folder of modules.
+pub(super) struct Modules<'a> {
+    dir: &'a Path,
+    /// Each module's file, by its name.
+    pub files: BTreeMap<String, String>,
+}
+
+impl<'a> Modules<'a> {
+    pub fn open(dir: &'a Path) -> Result<Self, Error> {
+        let order = fs::read_to_string(dir.join("modules.order")).at(dir)?;
+        Ok(Self { dir, files: order.lines().map(|path| (module_name(path), format!("{path}.xz"))).collect() })
+    }
+
+    /// Returns a module's uncompressed contents, and the names of those that it depends on.
+    fn read(&self, name: &str) -> Result<(Vec<u8>, Vec<String>), Error> {
+        let path = self.dir.join(self.files.get(name).ok_or_else(|| missing(name))?);
         let mut elf = Vec::new();
         let unpacked = XzReader::new(&fs::read(&path).at(&path)?[..], false).read_to_end(&mut elf);
         let needs = unpacked.ok().and_then(|_| binary::dependencies(&elf));
         Ok((elf, needs.ok_or_else(|| Error::Kernel(format!("its module {name} is malformed")))?))
-    };
-    let mut seen = built_in.lines().map(module_name).collect();
-    let mut ordered = Vec::new();
-    BOOT_MODULES.iter().try_for_each(|name| visit(name, &read, &mut seen, &mut ordered))?;
-    Ok(ordered)
+    }
+
+    /// Returns each needed module as (name, uncompressed contents), after those that it depends on.
+    pub fn for_boot(&self) -> Result<Vec<(String, Vec<u8>)>, Error> {
+        let built_in = fs::read_to_string(self.dir.join("modules.builtin")).at(self.dir)?;
+        let mut seen = built_in.lines().map(module_name).collect();
+        let mut ordered = Vec::new();
+        BOOT_MODULES
+            .iter()
+            .try_for_each(|name| visit(name, &|name| self.read(name), &mut seen, &mut ordered))?;
+        Ok(ordered)
+    }
+
+    /// Returns the names and contents of the text indexes that `depmod` would write.
+    pub fn indexes(&self) -> Result<[(&'static str, String); 2], Error> {
+        let mut aliases = String::new();
+        let mut needs = BTreeMap::new();
+        for name in self.files.keys() {
+            let (elf, direct) = self.read(name)?;
+            aliases.extend(binary::info(&elf, "alias=").map(|alias| format!("alias {alias} {name}\n")));
+            needs.insert(name.as_str(), direct);
+        }
+        let read =
+            |name: &str| self.files.get(name).zip(needs.get(name).cloned()).ok_or_else(|| missing(name));
+        let mut dependencies = String::new();
+        for (name, file) in &self.files {
+            let mut ordered = Vec::new();
+            visit(name, &read, &mut HashSet::new(), &mut ordered)?;
+            let needed: String = ordered.iter().rev().skip(1).map(|(_, file)| format!(" {file}")).collect();
+            dependencies += &format!("{file}:{needed}\n");
+        }
+        Ok([("modules.alias", aliases), ("modules.dep", dependencies)])
+    }
+}
+
+fn missing(name: &str) -> Error {
+    Error::Kernel(format!("it lacks the module {name}"))
 }
 
 /// Adds `name` after its dependencies. `read` gives a module's contents and what it depends on.

@@ -81,5 +81,13 @@ fn a_sandbox_runs_pauses_forks_and_serves_over_http() {
     let forks = server.api("POST", &format!("{path}/fork"), lifetime).json();
     server.api("DELETE", &path, json!({})).ok();
     read().fails(22, "502");
-    assert_eq!(server.inside(&forks[0]["sandbox"], 8000, "GET", "/out").ok(), "HELLO");
+    let child = &forks[0]["sandbox"];
+    assert_eq!(server.inside(child, 8000, "GET", "/out").ok(), "HELLO");
+
+    let path = format!("/sandboxes/{}", text(&child["sandboxID"]));
+    server.api("POST", &format!("{path}/pause"), json!({})).ok();
+    let connect = |body| server.api("POST", &format!("{path}/connect"), body);
+    assert!(connect(json!({"memoryMB": 640})).fails(22, "400").text().contains("memory: false"));
+    assert_eq!(connect(json!({"memoryMB": 640, "memory": false, "timeout": 3600})).json()["memoryMB"], 640);
+    assert_eq!(server.inside(child, ENVD_PORT, "GET", "/files?path=out").ok(), "HELLO");
 }

@@ -1,7 +1,7 @@
 //! End-to-end tests: the real binary, and real VMs on the back end that `AIRLOCK_BACKEND` names.
 //!
-//! `AIRLOCK_TEST_LANE` picks the tests: `short`, `soak`, `hosts`, or by default all that are in neither of
-//! the last two.
+//! `AIRLOCK_TEST_LANE` picks the tests: `short`, `soak`, `hosts`, `machine`, or by default all that are in none
+//! of the last three.
 
 mod api;
 mod background;
@@ -23,6 +23,7 @@ mod full_disk;
 mod hosts;
 mod limits;
 mod links;
+mod machine;
 mod mcp;
 mod operations;
 mod pauses;
@@ -40,6 +41,7 @@ mod vsock;
 
 use std::process::ExitCode;
 
+use airlock_tests::images::busybox;
 use airlock_tests::{Home, backend, is_root};
 use libtest_mimic::{Arguments, Trial};
 
@@ -70,6 +72,10 @@ impl Test {
     fn needs_root(self) -> Self {
         self.skip_if(!is_root(), "needs root")
     }
+
+    fn needs_busybox(self) -> Self {
+        self.skip_if(busybox().is_none(), "needs a static busybox")
+    }
 }
 
 #[macro_export]
@@ -85,6 +91,7 @@ fn main() -> ExitCode {
     let modules = [
         // The longest test is among these, so they start first.
         hosts::tests(),
+        machine::tests(),
         run::tests(),
         sandboxes::tests(),
         processes::tests(),

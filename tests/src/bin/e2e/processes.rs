@@ -131,7 +131,7 @@ fn the_agent_outlives_a_fork_bomb() {
     let bomb = sandbox.airlock("exec -d").words("-- bash -c").arg("f() { f | f & }; f; exec sleep 3600").ok();
     // It may run into either limit first.
     let is_at_a_limit = "grep -qE '^(max|oom_kill) [1-9]' */pids.events */memory.events";
-    sandbox.sh(&format!("cd /sys/fs/cgroup/workload; until {is_at_a_limit}; do sleep 2; done"));
+    sandbox.sh(&format!("cd /sys/fs/cgroup; until {is_at_a_limit}; do sleep 2; done"));
     assert_eq!(sandbox.sh("echo alive"), "alive");
     sandbox.airlock("kill").arg(&bomb).ok();
     sandbox.until("! pgrep -x bash");

@@ -16,7 +16,7 @@ COPY --chmod=555 image /image
 /// Only systemd may be in its cgroup, or it could enable no controller below.
 const BOOT: &str = r#"
     modprobe kvm-amd && chmod 666 /dev/kvm
-    cgroup=$(mktemp -d /sys/fs/cgroup/workload/host.XXXX) && chmod 755 $cgroup
+    cgroup=$(mktemp -d /sys/fs/cgroup/host.XXXX) && chmod 755 $cgroup
     start='umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && exec /usr/lib/systemd/systemd'
     exec env -i container=airlock unshare --pid --fork --mount-proc sh -ec "
         echo 1 >$cgroup/cgroup.procs; exec unshare --cgroup sh -c '$start'""#;

@@ -94,12 +94,14 @@ fn outside() -> tempfile::TempDir {
     folder
 }
 
-/// Lists all but what the agent mounts, and the CA. Folders' times and link counts are the overlay's own.
+/// Lists all but what Airlock mounts or adds. Folders' times and link counts are the overlay's own.
 const LISTING: &str = r#"
     all() {
         busybox find . \( -path ./dev -o -path ./proc -o -path ./sys -o -path ./etc/hostname -o -path ./etc/hosts \
             -o -path ./etc/machine-id -o -path ./etc/resolv.conf -o -path ./etc/ssl/certs/ca-certificates.crt \
-            -o -path ./usr/local/share/ca-certificates/airlock.crt \) -prune -o "$@" -print0 | busybox sort -z
+            -o -path ./usr/local/share/ca-certificates/airlock.crt -o -path ./etc/environment -o -path ./etc/mtab \
+            -o -path ./etc/containers -o -path ./etc/profile.d -o -path ./etc/sudoers.d -o -path ./usr/local/sbin \
+            -o -path ./run -o -path ./tmp -o -path ./var/lib -o -path ./var/run -o -path ./usr/lib/modules \) -prune -o "$@" -print0 | busybox sort -z
     }
     all -type d | busybox xargs -0 busybox stat -c '%n %f %u:%g'
     all ! -type d | busybox xargs -0 busybox stat -c '%N %f %u:%g %h %s %t:%T %Y'

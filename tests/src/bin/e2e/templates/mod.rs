@@ -6,7 +6,6 @@ mod layers;
 mod sources;
 mod warm;
 
-use airlock_tests::images::busybox;
 use airlock_tests::{Cmd, Home};
 
 use crate::Test;
@@ -19,12 +18,6 @@ pub fn tests() -> Vec<Test> {
         .into_iter()
         .flatten()
         .collect()
-}
-
-impl Test {
-    fn needs_busybox(self) -> Self {
-        self.skip_if(busybox().is_none(), "needs a static busybox")
-    }
 }
 
 /// `airlock template build NAME --json --image REFERENCE`, with no login.

@@ -1,0 +1,63 @@
+//! Grows the disk's file system while it is mounted.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use airlock_protocol::Describe;
+use airlock_protocol::guest::Failure;
+use airlock_protocol::guest::failure::Kind;
+use rustix::fs::{fstat, fstatvfs, major, minor};
+use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fsconfig_set_flag, fspick};
+
+const SECTOR_BYTES: u64 = 512;
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+const OLD_FORMAT: &str =
+    "its disk was made by an older Airlock, in a form that can't grow; copy its files to a new sandbox";
+
+/// Returns a path that reaches the disk's own root, which is outside the guest's.
+pub fn path(disk: &OwnedFd) -> PathBuf {
+    format!("/proc/self/fd/{}", disk.as_raw_fd()).into()
+}
+
+pub fn grow(disk: &OwnedFd, min_bytes: u64) -> Result<(), Failure> {
+    match wait_for_size(disk, min_bytes).and_then(|bytes| resize(disk, bytes)) {
+        // The kernel refuses a file system that has the feature sparse_super2.
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+            Err(Failure::new(Kind::Invalid, OLD_FORMAT))
+        }
+        outcome => outcome.describe("growing the file system"),
+    }
+}
+
+/// The driver learns of a new size from an interrupt, a moment after the VMM does.
+fn wait_for_size(disk: &OwnedFd, min_bytes: u64) -> io::Result<u64> {
+    let device = fstat(disk)?.st_dev;
+    let size = format!("/sys/dev/block/{}:{}/size", major(device), minor(device));
+    let start = Instant::now();
+    while start.elapsed() < NOTICE_TIMEOUT {
+        let sectors: u64 = fs::read_to_string(&size)?.trim().parse().map_err(io::Error::other)?;
+        if sectors * SECTOR_BYTES >= min_bytes {
+            return Ok(sectors * SECTOR_BYTES);
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
+    Err(io::Error::other("the device has not grown"))
+}
+
+fn resize(disk: &OwnedFd, bytes: u64) -> io::Result<()> {
+    // Under `noinit_itable` the kernel would write zeros over each new inode table, and so fill the host's holes.
+    set_option(disk, "init_itable")?;
+    let resized = crate::ioctl::resize_ext4(disk, bytes / fstatvfs(disk)?.f_frsize);
+    set_option(disk, "noinit_itable").and(resized)?;
+    Ok(nix::unistd::syncfs(disk)?)
+}
+
+fn set_option(disk: &OwnedFd, option: &str) -> io::Result<()> {
+    let context = fspick(disk, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)?;
+    fsconfig_set_flag(&context, option)?;
+    Ok(fsconfig_reconfigure(&context)?)
+}
