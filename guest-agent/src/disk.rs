@@ -12,7 +12,11 @@ use airlock_protocol::guest::failure::Kind;
 use rustix::fs::{fstat, fstatvfs, major, minor};
 use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fsconfig_set_flag, fspick};
 
+use crate::ioctl::resize_ext4;
+
 const SECTOR_BYTES: u64 = 512;
+/// One block of group descriptors covers this many blocks.
+const BLOCKS_PER_STEP: u64 = 128 * 32_768;
 const NOTICE_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const OLD_FORMAT: &str =
@@ -51,9 +55,25 @@ fn wait_for_size(disk: &OwnedFd, min_bytes: u64) -> io::Result<u64> {
 fn resize(disk: &OwnedFd, bytes: u64) -> io::Result<()> {
     // Under `noinit_itable` the kernel would write zeros over each new inode table, and so fill the host's holes.
     set_option(disk, "init_itable")?;
-    let resized = crate::ioctl::resize_ext4(disk, bytes / fstatvfs(disk)?.f_frsize);
+    let resized = resize_in_steps(disk, bytes);
     set_option(disk, "noinit_itable").and(resized)?;
     Ok(nix::unistd::syncfs(disk)?)
+}
+
+/// If one step ends the old descriptor blocks and begins a new one, Linux 6.12 writes the new one's backups over
+/// other blocks.
+fn resize_in_steps(disk: &OwnedFd, bytes: u64) -> io::Result<()> {
+    let current = fstatvfs(disk)?;
+    let blocks = bytes / current.f_frsize;
+    for step in (current.f_blocks.next_multiple_of(BLOCKS_PER_STEP)..blocks).step_by(BLOCKS_PER_STEP as usize)
+    {
+        match resize_ext4(disk, step) {
+            // The current size leaves the metadata out, so the first steps may be behind the real one.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
+            outcome => outcome?,
+        }
+    }
+    resize_ext4(disk, blocks)
 }
 
 fn set_option(disk: &OwnedFd, option: &str) -> io::Result<()> {

@@ -29,22 +29,22 @@ fn a_full_disk_grows_while_the_sandbox_runs() {
     sandbox.exec("", "cat /dev/zero >/full").fails(1, "No space left");
     sandbox.airlock("resize --cold").ok();
     let process = sandbox.exec("-d", "exec sleep 3600").ok();
-    // This size needs a second block of group descriptors.
-    sandbox.airlock("resize --disk 20G").ok();
-    assert!(disk_mib(&sandbox) > 19_500);
-    assert_eq!(sandbox.sh("dmesg --level err,warn | grep EXT4 || true"), "");
+    // This size needs more blocks of group descriptors.
+    sandbox.airlock("resize --disk 200G").ok();
+    assert!(disk_mib(&sandbox) > 195_000);
+    assert_eq!(sandbox.sh("dmesg | grep -iE 'ext4.*(warning|error|invalid)' || true"), "");
     assert!(std::fs::metadata(disk_path(&sandbox)).unwrap().blocks() < 100 << 11, "the disk stays sparse");
     sandbox.sh("head -c 20M /dev/zero >>/full");
     assert_eq!(sandbox.process(&process)["state"], "running");
 
     sandbox.airlock("resize --disk 1G").fails(125, "can't shrink");
-    sandbox.airlock("resize --memory 1G --disk 30G").fails(125, "add --cold");
-    sandbox.airlock("fork --disk 30G").fails(125, "add --cold");
+    sandbox.airlock("resize --memory 1G --disk 300G").fails(125, "add --cold");
+    sandbox.airlock("fork --disk 300G").fails(125, "add --cold");
     sandbox.airlock("resize").fails(125, "--disk");
     let [child] = sandbox.fork();
     child.sh("head -c 20M /dev/zero >>/full && sync");
     child.airlock("pause").ok();
-    child.airlock("resize --disk 30G").fails(125, "is paused");
+    child.airlock("resize --disk 300G").fails(125, "is paused");
     let check = Cmd::new("e2fsck").env("PATH", std::env::var("PATH").unwrap() + ":/usr/sbin:/sbin");
     check.arg("-fn").arg(disk_path(&child)).ok();
 
