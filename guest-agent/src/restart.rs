@@ -15,11 +15,12 @@ use tokio::sync::Notify;
 
 use crate::blocking;
 use crate::job::Job;
-use crate::process::Runner;
+use crate::process::{self, Runner};
 
 const MIN_DELAY: Duration = Duration::from_millis(100);
 /// The delay doubles up to this. A run that lasts this long resets it.
 const MAX_DELAY: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const STOP_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGKILL];
 
 pub struct Services {
@@ -80,13 +81,20 @@ impl Services {
         outcome.map(Some)
     }
 
-    /// Returns whether the job is a service that this signal ends. It won't start again.
-    pub fn stop_on(&self, job: &Job, signal: i32) -> bool {
-        self.stops()
-            .get(&job.id)
-            .filter(|_| STOP_SIGNALS.contains(&signal))
-            .map(|stop| stop.notify_one())
-            .is_some()
+    /// Signals any job's process. If the signal ends a service, that won't start again.
+    pub async fn signal(&self, job: &Job, signal: i32) -> Result<(), Failure> {
+        let stop = self.stops().get(&job.id).filter(|_| STOP_SIGNALS.contains(&signal)).cloned();
+        if let Some(stop) = stop {
+            stop.notify_one();
+            // A service with no process either ends now, or is just starting one.
+            while job.control().is_none() {
+                if !self.stops().contains_key(&job.id) {
+                    return Ok(());
+                }
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+        }
+        process::signal(job, signal)
     }
 }
 

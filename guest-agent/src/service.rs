@@ -117,9 +117,7 @@ impl Agent {
         let jobs = &self.0.jobs;
         match request.ok_or_else(unsupported)? {
             request::Kind::Signal(signal) => {
-                let job = jobs.get(&signal.job)?;
-                let is_between_runs = self.0.services.stop_on(&job, signal.signal) && job.control().is_none();
-                if is_between_runs { Ok(None) } else { process::signal(&job, signal.signal).map(|()| None) }
+                self.0.services.signal(&*jobs.get(&signal.job)?, signal.signal).await.map(|()| None)
             }
             request::Kind::Resize(resize) => {
                 process::resize(&*jobs.get(&resize.job)?, resize.size.unwrap_or_default()).map(|()| None)

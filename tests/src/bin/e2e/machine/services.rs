@@ -41,9 +41,9 @@ fn a_busy_sandbox_stays_awake() {
     on_host(&home, &Folder::with(""), example("Staying awake")).ok();
     assert_eq!(named(&home, "worker").inspect()["idle_cpu_percent"], 5);
 
-    let sandbox = Sandbox::create_in(&home, "--idle-pause 2s --idle-cpu 40%");
+    let sandbox = Sandbox::create_in(&home, "--idle-pause 4s --idle-cpu 8%");
     let work =
-        "import time\nend = time.monotonic() + 9\nwhile time.monotonic() < end: pass\nopen('/done', 'w')";
+        "import time\nend = time.monotonic() + 15\nwhile time.monotonic() < end: pass\nopen('/done', 'w')";
     sandbox.python("-d", work).ok();
     eventually("an idle pause", || sandbox.state() == "paused");
     sandbox.airlock("resume --cold").ok();
