@@ -295,7 +295,9 @@ def test_the_old_base_can_be_built_upon(home, old):
 
 def test_a_cold_boot_brings_the_current_agent(home, old):
     def refusal(*command):
-        return subprocess.run(["airlock", *command], env=os.environ | home.env, capture_output=True, text=True).stderr
+        return subprocess.run(
+            ["airlock", *command], env=os.environ | home.env, capture_output=True, text=True
+        ).stderr
 
     with temporary(home, "fork", "saved") as sandbox:
         assert "resize --cold" in refusal("resize", "--disk", "9G", sandbox)

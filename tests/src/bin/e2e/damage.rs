@@ -128,6 +128,6 @@ fn a_cold_resume_keeps_the_memory_while_the_image_is_missing() {
 fn a_cold_resume_of_a_running_sandbox_says_how_to_reboot() {
     let sandbox = Sandbox::create("");
     let vmm = sandbox.vmm_pid();
-    sandbox.airlock("resume --cold").fails(0, "nothing was done; to reboot it, run `airlock pause");
+    sandbox.airlock("resume --cold").fails(0, "nothing was done; `airlock resize --cold");
     assert_eq!(sandbox.vmm_pid(), vmm);
 }
