@@ -114,14 +114,14 @@ fn a_users_own_roots_gain_the_gateways_ca() {
     assert_eq!(sandbox.sh("cat /own.pem"), net.web.authority.trim_end());
 }
 
-/// It holds all but a little of the memory, and keeps touching more mapped pages than fit in the rest.
+/// It holds all but a little of the memory, and keeps touching 60 MiB of mapped pages: thrice what fits.
 const THRASH: &str = "
 import mmap
 file = open('/mapped')
 pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 held = b'x' * (int(open('/sys/fs/cgroup/memory.max').read()) - (20 << 20))
 while True:
-    pages[::1 << 16]
+    pages[::1 << 14]
 ";
 
 fn a_thrashing_workload_is_killed_and_a_full_cache_is_not() {
