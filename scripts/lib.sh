@@ -79,6 +79,20 @@ build_all() { build --bin airlock --bin airlock-rootfs --bin e2e --bin bench; }
 
 have_firecracker() { command -v firecracker >/dev/null && command -v jailer >/dev/null; }
 
+# lend_tools FOLDER TOOL...: copies this host's tools to the folder that the guest sees as /lane. They keep their own
+# libraries, since ssh refuses any other OpenSSL than the one it was built with.
+lend_tools() {
+    local tool
+    mkdir -p "$1/host"
+    cp /lib64/ld-linux-x86-64.so.2 "$1/host/ld.so"
+    for tool in "${@:2}"; do
+        cp "$(command -v "$tool")" "$1/host/"
+        ldd "$1/host/$tool" | awk '$2 == "=>" { print $3 }' | xargs cp -t "$1/host"
+        printf '#!/bin/sh\nexec /lane/host/ld.so --library-path /lane/host /lane/host/%s "$@"\n' "$tool" >"$1/$tool"
+        chmod +x "$1/$tool"
+    done
+}
+
 # Runs one of the test programs on Firecracker: here if KVM works, and otherwise inside a QEMU sandbox.
 on_firecracker() {
     have_firecracker || die "the Firecracker lane needs firecracker and jailer (musl builds) on PATH"
@@ -94,7 +108,7 @@ on_firecracker() {
     fi
     say "KVM can't run a guest here, so Firecracker runs inside an emulated VM"
     [[ -d $images ]] || AIRLOCK_BACKEND=qemu AIRLOCK_TEST_LANE='' "$bin/e2e" run::stdio >&2
-    mkdir -p "$work/payload/e2e-work" "$work/payload/lib"
+    mkdir -p "$work/payload/e2e-work"
     echo 'qemu.nested = true' >"$work/outer/config.toml"
     cp -al "$images" "$work/outer/"
     cp -al "$images" "$work/payload/e2e-work/"
@@ -105,17 +119,13 @@ on_firecracker() {
     cp "$bin/airlock-rootfs" "$(command -v busybox)" "$work/payload/"
     [[ ${AIRLOCK_TEST_LANE:-} != machine ]] || cp "$(command -v docker-registry)" "$work/payload/"
     ! command -v other-firecracker >/dev/null || cp "$(command -v other-firecracker)" "$work/payload/"
-    # The base image has no tools for file systems or SSH, so this host's go along, with their libraries.
-    local tool
-    for tool in mke2fs mkfs.ext4 e2fsck mkfs.xfs ssh ssh-agent scp sftp; do
-        cp "$(command -v $tool)" "$work/payload/"
-        ldd "$work/payload/$tool" | awk '$2 == "=>" && $1 !~ /^libc\./ { print $3 }' | xargs -r cp -t "$work/payload/lib"
-    done
+    # The base image has no tools for file systems or SSH.
+    lend_tools "$work/payload" mke2fs mkfs.ext4 e2fsck mkfs.xfs ssh ssh-agent scp sftp
     # shellcheck disable=SC2016  # The guest's shell expands these.
     tar -C "$work/payload" -c . | "${outer[@]}" run -i --memory 10G --disk 64G \
         -e AIRLOCK_BACKEND=firecracker -e "AIRLOCK_TEST_LANE=${AIRLOCK_TEST_LANE:-}" -e AIRLOCK_TEST_NESTED=1 -- sh -ec '
             mkdir /lane && tar -C /lane -x --no-same-owner && chmod 755 /lane
-            cp -n /lane/lib/* /usr/lib/x86_64-linux-gnu/ && cp /lane/ssh /usr/bin/
+            cp /lane/ssh /usr/bin/
             modprobe -a kvm-amd loop veth && chgrp users /dev/kvm && chmod 660 /dev/kvm
             PATH=/lane:$PATH exec "$@"' lane "$program" "$@" || status=$?
     "${outer[@]}" shutdown
