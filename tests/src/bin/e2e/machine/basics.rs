@@ -114,14 +114,17 @@ fn a_users_own_roots_gain_the_gateways_ca() {
     assert_eq!(sandbox.sh("cat /own.pem"), net.web.authority.trim_end());
 }
 
-/// It holds all but a little of the memory, and keeps touching 60 MiB of mapped pages: thrice what fits.
+/// It holds all but a little of the memory, and jumps about in thrice as many mapped pages as fit in the rest, as a
+/// program does in its code. Read-ahead would serve a scan in order, which therefore isn't thrashing.
 const THRASH: &str = "
 import mmap
 file = open('/mapped')
-pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+pages = mmap.mmap(file.fileno(), 60 << 20, prot=mmap.PROT_READ)
 held = b'x' * (int(open('/sys/fs/cgroup/memory.max').read()) - (20 << 20))
+at = 0
 while True:
-    pages[::1 << 14]
+    at = (at + 23456789) % len(pages)
+    pages[at]
 ";
 
 fn a_thrashing_workload_is_killed_and_a_full_cache_is_not() {
