@@ -43,7 +43,8 @@ def test_a_build_runs_its_steps_and_keeps_its_start_command_warm(tmp_path, creat
 def test_sizes_are_given_to_a_build_and_to_a_connect(create):
     with pytest.raises(e2b.BuildException, match="maxMemoryMB"):
         build(Template().from_base_image(), "sized", memory_mb=1024, max_memory_mb=512)
-    build(Template().from_base_image(), "sized", max_cpu_count=2, max_memory_mb=1024, min_free_disk_mb=10_000)
+    roomy = Template().from_base_image().run_cmd("test $(df -m --output=avail / | tail -n 1) -gt 50000")
+    build(roomy, "sized", max_cpu_count=2, max_memory_mb=1024, min_free_disk_mb=10_000)
     sandbox = create("sized")
     assert int(sh(sandbox, "df -m --output=avail / | tail -n 1")) >= 10_000
     sandbox.pause()
@@ -52,6 +53,11 @@ def test_sizes_are_given_to_a_build_and_to_a_connect(create):
     sandbox.connect(on_resume={"action": "reboot", "memory_mb": 768, "cpu_count": 2})
     assert (sandbox.get_info().memory_mb, sh(sandbox, "nproc")) == (768, "2")
     assert Template.delete("sized")
+
+
+def test_no_build_starts_from_the_built_in_docker(create):
+    with pytest.raises(e2b.BuildException, match='start from "base"'):
+        build(Template().from_template("docker"), "with-docker")
 
 
 def test_tags_name_builds(tmp_path, create):

@@ -86,9 +86,8 @@ impl Allocation {
         let accounts = &mut *lock(&ledger.0);
         let own =
             accounts.by_owner.get(&self.owner).copied().unwrap_or_default().replacing(self.usage, wanted);
-        let quota = if self.owner == OPERATOR { Quota::default() } else { config.quota_of(&self.owner) };
         let all = accounts.host.replacing(self.usage, wanted).memory;
-        check_quota(quota, own, wanted)
+        check_quota(quota_of(config, &self.owner), own, wanted)
             .and_then(|()| check("this host's limit", "memory", Some(max_memory), all, wanted.memory, size))
             .and(measured)
             .inspect_err(|_| accounts.refusals += 1)?;
@@ -131,6 +130,16 @@ pub(crate) fn check_free(home: &Home, limits: &Limits, needs_disk: bool) -> Resu
 
 pub(crate) fn disk_is_full() -> Error {
     error!(Exhausted, "the host's disk is full; free some space").with_retry_after(RETRY_AFTER)
+}
+
+/// Refuses a disk that no sandbox of this owner could have.
+pub(crate) fn check_disk_size(config: &Config, owner: &str, disk: u64) -> Result<()> {
+    let wanted = Usage { disk, ..Usage::default() };
+    check_quota(quota_of(config, owner), wanted, wanted)
+}
+
+fn quota_of(config: &Config, owner: &str) -> Quota {
+    if owner == OPERATOR { Quota::default() } else { config.quota_of(owner) }
 }
 
 fn check_quota(quota: Quota, total: Usage, wanted: Usage) -> Result<()> {

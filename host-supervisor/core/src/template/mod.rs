@@ -15,7 +15,7 @@ mod step;
 mod warm;
 
 pub(crate) use self::build_vm::BuildVms;
-pub use self::builtin::{BASE, is_built_in, is_reserved};
+pub use self::builtin::{BASE, is_built_in, is_built_in_record, is_reserved};
 pub use self::cache::cache_folder;
 pub(crate) use self::cache::stale_cache;
 pub(crate) use self::kernel::debian_images;

@@ -23,6 +23,8 @@ pub struct BuildRequest {
     pub backend: Option<BackendChoice>,
     /// The size of its steps' VMs, and its sandboxes' default.
     pub size: Size,
+    /// If set, its steps keep their own larger disk.
+    pub disk_is_minimum: bool,
     /// The rules for its steps and its start command.
     pub egress: Rules,
     pub init: bool,
@@ -43,6 +45,7 @@ impl BuildRequest {
             kernel: None,
             backend: None,
             size: Size::default(),
+            disk_is_minimum: false,
             egress: Rules::default(),
             init: false,
             start: String::new(),

@@ -47,7 +47,10 @@ impl Step<'_> {
         let Self { request, run, kernel, root } = self;
         let failing = "the step's VM did not boot";
         files::share(root).context(failing)?;
-        let machine = request.size.or(step_size()).machine()?;
+        let mut machine = request.size.or(step_size()).machine()?;
+        if request.disk_is_minimum {
+            machine.disk_bytes = machine.disk_bytes.max(step_size().disk_bytes);
+        }
         let mut vm = vms.boot(vmm, kernel, root.into(), machine, None).await.context(failing)?;
         vm.connect(&request.owner, &request.egress);
 

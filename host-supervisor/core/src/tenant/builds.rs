@@ -14,6 +14,7 @@ use tracing::Instrument;
 
 use super::build_jobs::{BuildJob, StartRefusal};
 use super::scope::Tenant;
+use crate::admission;
 use crate::records::TemplateRecord;
 use crate::template::{BuildRequest, Source};
 
@@ -35,6 +36,9 @@ impl Tenant {
     /// Registers a build of `name`, which waits to be started.
     pub fn add_build(&self, name: &str, aliases: BTreeSet<String>, size: Size) -> Result<Arc<BuildJob>> {
         size.machine()?;
+        if size.disk_bytes != 0 {
+            admission::check_disk_size(&self.config()?, &self.owner, size.disk_bytes)?;
+        }
         Ok(self.all.builds.add(&self.owner, name, aliases, size))
     }
 
@@ -76,6 +80,7 @@ impl Tenant {
             docker_config: spec.login.map(|_| docker_config),
             backend: Some(spec.backend),
             size: job.size,
+            disk_is_minimum: true,
             egress: Rules { allow: vec!["*:*".into()], ..Rules::default() },
             start: spec.start,
             ready: spec.ready,

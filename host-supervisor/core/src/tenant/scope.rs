@@ -80,9 +80,13 @@ impl Tenant {
 
     /// This comes before work that reads the config, whose errors quote it and so are not for a key's eyes.
     pub fn check_config(&self) -> Result<()> {
+        self.config().map(drop)
+    }
+
+    pub(super) fn config(&self) -> Result<Config> {
         let supervisor = self.supervisor();
         Config::load(supervisor.home())
-            .and_then(|_| supervisor.gateway().check("", &Rules::default()))
+            .and_then(|config| supervisor.gateway().check("", &Rules::default()).map(|_| config))
             .map_err(|_| error!(Other, "config.toml has an error, which the operator's next create shows"))
     }
 

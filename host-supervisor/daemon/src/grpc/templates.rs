@@ -37,6 +37,7 @@ pub fn build(request: host::BuildTemplateRequest) -> Result<BuildRequest> {
         kernel: path(&request.kernel)?,
         backend: super::convert::backend(&request.backend)?,
         size: Size { cpus: request.cpus, memory_bytes: request.memory_bytes, disk_bytes: request.disk_bytes },
+        disk_is_minimum: false,
         egress: super::egress::rules(request.egress),
         init: request.init,
         start: request.start,

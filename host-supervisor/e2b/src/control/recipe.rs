@@ -64,6 +64,20 @@ fn word(text: &str) -> Option<Word> {
     (!text.is_empty()).then(|| Word::literal(text))
 }
 
+fn base_template(tenant: &Tenant, wanted: &str) -> Outcome<String> {
+    let name = names::resolve_template(tenant, wanted)?;
+    // The builder would take this name for a registry's image.
+    let is_ambiguous = template::is_built_in(&name) && !template::is_reserved(&name);
+    if is_ambiguous
+        && !tenant.templates()?.iter().any(|own| own.name == name && !template::is_built_in_record(own))
+    {
+        return Err(Failure::invalid(format_args!(
+            "no build can start from the built-in template {name:?}; start from \"base\", and install it there"
+        )));
+    }
+    Ok(name)
+}
+
 impl Plan {
     /// The cache is used for all of a build, or for none.
     pub fn skips_cache(&self) -> bool {
@@ -75,7 +89,7 @@ impl Plan {
         let mut steps = Vec::new();
         let mut user = String::from("user");
         let from = match (self.from_template.as_deref(), self.from_image.as_deref()) {
-            (Some(name), _) => names::resolve_template(tenant, name)?,
+            (Some(name), _) => base_template(tenant, name)?,
             (None, None) => template::BASE.into(),
             (None, Some(image)) if names::split(image).0 == E2B_BASE_IMAGE => template::BASE.into(),
             (None, Some(image)) => {

@@ -14,8 +14,8 @@ pub fn size(cpu_count: Option<u32>, memory_mb: Option<u32>) -> Size {
     }
 }
 
-/// A template's files are not on its sandboxes' disks, so those start empty.
+/// A template's files are not on its sandboxes' disks, so those start empty. Zero means the default size.
 pub fn disk_with_room_for(mb: u32) -> u64 {
     let bytes = u64::from(mb) * MIB;
-    Size::DEFAULT.disk_bytes.max(bytes + bytes / OVERHEAD_DIVISOR)
+    Some(bytes + bytes / OVERHEAD_DIVISOR).filter(|&disk| disk > Size::DEFAULT.disk_bytes).unwrap_or(0)
 }

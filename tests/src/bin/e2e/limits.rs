@@ -94,7 +94,9 @@ fn overload_is_refused_with_a_hint() {
 
 fn a_key_is_held_to_its_quota() {
     let home = Home::fresh();
-    home.configure("[quota.default]\nsandboxes = 1\nsnapshots = 0\n[quota.large]\nsandboxes = 2");
+    home.configure(
+        "[quota.default]\nsandboxes = 1\nsnapshots = 0\ndisk = '20G'\n[quota.large]\nsandboxes = 2",
+    );
     let [small, large] = ["small", "large"].map(|owner| home.airlock("key create --owner").arg(owner).ok());
     let mut serve = home.airlock("serve --listen 127.0.0.1:0").start();
     let url = serve.line().replace("export E2B_API_URL=", "");
@@ -117,6 +119,9 @@ fn a_key_is_held_to_its_quota() {
             "{reply}"
         );
     }
+    let build = format!(r#"-s --noproxy * -H X-API-Key:{small} {url}/v3/templates -d"#);
+    let reply = Cmd::new("curl").words(&build).arg(r#"{"name":"vast","minFreeDiskMb":900000}"#).ok();
+    assert!(reply.contains("quota for disk"), "{reply}");
     home.airlock("run -- true").ok();
 }
 
