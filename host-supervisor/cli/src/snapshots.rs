@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use airlock_client::internal::reply_of;
 use airlock_common::error::{Context, Result, from_status};
 use airlock_common::task::blocking;
-use airlock_common::{text, units};
+use airlock_common::{api_level, text, units};
 use airlock_protocol::CHUNK;
 use airlock_protocol::guest::Empty;
 use airlock_protocol::guest::difference::Kind;
@@ -129,7 +129,8 @@ pub async fn roll_back(request: host::RollbackRequest) -> Result<()> {
 }
 
 pub async fn fork(request: host::ForkRequest) -> Result<()> {
-    let children = reply_of(connect().await?.api().fork(request).await)?;
+    let level = (request.size.unwrap_or_default() != host::Size::default()).then_some(2);
+    let children = reply_of(connect().await?.api().fork(api_level::request(request, level)).await)?;
     children.sandboxes.iter().take(1).for_each(report_restore);
     children.sandboxes.iter().for_each(|child| print::line(&child.id));
     Ok(())

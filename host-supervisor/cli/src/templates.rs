@@ -7,7 +7,7 @@ use std::time::Duration;
 use airlock_client::internal::{absolute_reference, docker_config, reply_of};
 use airlock_common::config::BackendChoice;
 use airlock_common::error::{Context, Result, unexpected};
-use airlock_common::{text, units};
+use airlock_common::{api_level, text, units};
 use airlock_protocol::guest::Empty;
 use airlock_protocol::host::{self, BuildTemplateRequest, TemplateRef, step};
 use clap::{ArgGroup, Args, Subcommand};
@@ -120,6 +120,7 @@ async fn build(flags: BuildFlags, backend: Option<BackendChoice>) -> Result<()> 
         disk_bytes: flags.size.disk.unwrap_or(0),
         egress: Some(flags.egress.into_message()),
     };
+    let request = api_level::request(request, flags.init.then_some(2));
     let client = connect().await?;
     let mut steps = reply_of(client.api().build_template(request).await)?;
     let Some(step::Kind::Template(built)) = client.next_result(&mut steps).await? else {

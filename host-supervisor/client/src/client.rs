@@ -4,7 +4,7 @@ use std::path::Path;
 
 use airlock_common::error::{Result, error, from_status, unexpected};
 use airlock_common::home::Home;
-use airlock_common::spawn;
+use airlock_common::{api_level, spawn};
 use airlock_protocol::host::{self, step};
 use tonic::Streaming;
 
@@ -45,8 +45,9 @@ impl Client {
         let template = absolute_reference(&options.request.template);
         let ephemeral = options.request.ephemeral;
         let request = host::CreateRequest { template, docker_config: docker_config(), ..options.request };
+        let level = (request.idle_cpu_percent != 0).then_some(2);
         Box::pin(async move {
-            let mut steps = reply_of(self.api().create(request).await)?;
+            let mut steps = reply_of(self.api().create(api_level::request(request, level)).await)?;
             match self.next_result(&mut steps).await? {
                 Some(step::Kind::Sandbox(created)) => {
                     Ok(Sandbox::new(self.connection.clone(), created.id, ephemeral.then_some(steps)))

@@ -3,11 +3,22 @@
 use tonic::{Request, Status};
 
 /// This is raised whenever a request gains a field. A method that an older supervisor lacks fails by itself.
-const LEVEL: u32 = 1;
+const LEVEL: u32 = 2;
 const HEADER: &str = "airlock-api-level";
 
+/// Only a request that uses a newer field asks for its level, so that all others work with any supervisor.
+pub fn request<T>(message: T, level: Option<u32>) -> Request<T> {
+    let mut request = Request::new(message);
+    if let Some(level) = level {
+        request.metadata_mut().insert(HEADER, level.into());
+    }
+    request
+}
+
 pub fn declare(mut request: Request<()>) -> Result<Request<()>, Status> {
-    request.metadata_mut().insert(HEADER, LEVEL.into());
+    if !request.metadata().contains_key(HEADER) {
+        request.metadata_mut().insert(HEADER, 1.into());
+    }
     Ok(request)
 }
 
