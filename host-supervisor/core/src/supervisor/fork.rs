@@ -94,9 +94,12 @@ impl Supervisor {
             let machine = machine.resized(options.size)?;
             let config = Config::load(&self.home)?;
             let mut allocations: Vec<_> = (0..count.max(1)).map(|_| self.ledger.allocation(&owner)).collect();
-            allocations
-                .iter_mut()
-                .try_for_each(|allocation| allocation.claim(&self.home, &config, machine))?;
+            let mut claim = |machine| {
+                allocations
+                    .iter_mut()
+                    .try_for_each(|allocation| allocation.claim(&self.home, &config, machine))
+            };
+            claim(machine)?;
             let _working = self.begin_work().await?;
             let snapshot = match source {
                 ForkSource::Sandbox(sandbox) => sandbox.snapshot(None).await?,
@@ -108,6 +111,10 @@ impl Supervisor {
             let saved = snapshot.record.memory();
             let plan =
                 Arc::new(self.launcher.plan(&mut setup, saved, &snapshot.folder, &disk, options).await?);
+            // The source may have been resized while this waited for its snapshot.
+            if setup.machine != machine {
+                claim(setup.machine)?;
+            }
 
             // More at once would only make each so slow as to miss its deadlines.
             let permits = Arc::new(Semaphore::new(2 * procfs::cpus()));
