@@ -6,9 +6,9 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use airlock_protocol::Describe;
 use airlock_protocol::guest::Failure;
 use airlock_protocol::guest::failure::Kind;
+use airlock_protocol::{Describe, OLD_DISK};
 use rustix::fs::{fstat, fstatvfs, major, minor};
 use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fsconfig_set_flag, fspick};
 
@@ -19,8 +19,6 @@ const SECTOR_BYTES: u64 = 512;
 const BLOCKS_PER_STEP: u64 = 128 * 32_768;
 const NOTICE_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
-const OLD_FORMAT: &str =
-    "its disk was made by an older Airlock, in a form that can't grow; copy its files to a new sandbox";
 
 /// Returns a path that reaches the disk's own root, which is outside the guest's.
 pub fn path(disk: &OwnedFd) -> PathBuf {
@@ -31,7 +29,7 @@ pub fn grow(disk: &OwnedFd, min_bytes: u64) -> Result<(), Failure> {
     match wait_for_size(disk, min_bytes).and_then(|bytes| resize(disk, bytes)) {
         // The kernel refuses a file system that has the feature sparse_super2.
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-            Err(Failure::new(Kind::Invalid, OLD_FORMAT))
+            Err(Failure::new(Kind::Invalid, OLD_DISK))
         }
         outcome => outcome.describe("growing the file system"),
     }

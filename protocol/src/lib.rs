@@ -50,6 +50,9 @@ pub const INIT_JOB: &str = "init";
 pub const CA_FILE: &str = "/usr/local/share/ca-certificates/airlock.crt";
 /// The agent serves SFTP on stdin and stdout when it is run by this path.
 pub const SFTP_SERVER: &str = "/dev/.airlock/sftp-server";
+/// Why a disk of the first release is refused a resize.
+pub const OLD_DISK: &str =
+    "its disk was made by an older Airlock, in a form that can't grow; copy its files to a new sandbox";
 
 /// The agent keeps this much of a job's output, and this much input may be unacknowledged.
 pub const WINDOW: usize = 1 << 20;

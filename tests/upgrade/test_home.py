@@ -63,6 +63,11 @@ def sh(home, sandbox, script):
     return home.airlock("exec", sandbox, "--", "sh", "-ec", script)
 
 
+def refusal(home, *command):
+    options = {"env": os.environ | home.env, "capture_output": True, "text": True}
+    return subprocess.run(["airlock", *command], **options).stderr
+
+
 def start_counting(home, name, *flags):
     """Creates a sandbox with a file on its disk and a counting process, and returns the process's id."""
     home.airlock("create", "--name", name, *flags)
@@ -173,6 +178,11 @@ def old(released_binary, storage, home, upstream):
     old.supervisor = supervisor(home)
     old.programs = programs(home)
     install(home, BINARY)
+    old.refusals = [
+        refusal(home, "create", "--idle-pause", "1h", "--idle-cpu", "5"),
+        refusal(home, "fork", "--cold", "--memory", "1G", "saved"),
+        refusal(home, "template", "build", "--init", "with-init", context),
+    ]
     home.airlock("restart")
     old.listings_after_restart = listings(home)
     old.programs_after_restart = programs(home)
@@ -293,18 +303,18 @@ def test_the_old_base_can_be_built_upon(home, old):
     assert home.airlock("run", "--template", "later", "--", "sh", "-c", script) == "later"
 
 
-def test_a_cold_boot_brings_the_current_agent(home, old):
-    def refusal(*command):
-        return subprocess.run(
-            ["airlock", *command], env=os.environ | home.env, capture_output=True, text=True
-        ).stderr
+def test_the_released_supervisor_refused_the_flags_that_it_would_ignore(old):
+    assert ["airlock restart" in text for text in old.refusals] == [True] * 3, old.refusals
 
+
+def test_a_cold_boot_brings_the_current_agent(home, old):
     with temporary(home, "fork", "saved") as sandbox:
-        assert "resize --cold" in refusal("resize", "--disk", "9G", sandbox)
-        assert "resize --cold" in refusal("exec", "-d", "--restart", sandbox, "true")
+        assert "can't grow" in refusal(home, "resize", "--cold", "--disk", "9G", sandbox)
+        assert_still_counting(home, sandbox, "running")
+        assert "resize --cold" in refusal(home, "exec", "-d", "--restart", sandbox, "true")
         home.airlock("resize", "--cold", "--memory", "640M", sandbox)
         home.airlock("exec", "-d", "--restart", sandbox, "sleep", "3600")
-        assert "can't grow" in refusal("resize", "--disk", "9G", sandbox)
+        assert "can't grow" in refusal(home, "resize", "--disk", "9G", sandbox)
         assert sh(home, sandbox, "cat /root/origin") == "running"
 
 

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use airlock_common::error::{Error, Result};
+use airlock_common::error::{Error, Result, error};
 use airlock_common::home::Home;
 use airlock_common::link::Io;
 use airlock_common::{crash, units};
 use airlock_egress::{Egress, Network};
-use airlock_protocol::guest::{Command, QuiesceRequest, Request, WakeRequest, request, work};
+use airlock_protocol::OLD_DISK;
+use airlock_protocol::guest::{Command, QuiesceRequest, Request, WakeRequest, failure, reply, request, work};
 use airlock_vmm::{Capture, Vm};
 
 use crate::guest::{self, Guest};
@@ -80,7 +81,14 @@ impl LiveVm {
     /// Grows the guest's file system to fill its disk, once that has `min_bytes`.
     pub async fn grow_file_system(&self, min_bytes: u64) -> Result<()> {
         let request = Request { id: String::new(), kind: Some(request::Kind::GrowDisk(min_bytes)) };
-        guest::succeeded(self.vm.while_alive(guest::within(GROW_DEADLINE, self.guest.call(request))).await?)
+        let reply = self.vm.while_alive(guest::within(GROW_DEADLINE, self.guest.call(request))).await?;
+        match &reply.kind {
+            // An agent that old came with a disk that old, so a cold boot would not help.
+            Some(reply::Kind::Failure(failed)) if failed.kind() == failure::Kind::Unsupported => {
+                Err(error!(Refused, "{OLD_DISK}"))
+            }
+            _ => guest::succeeded(reply),
+        }
     }
 
     pub fn connect(&mut self, egress: &Arc<Egress>, names: PathBuf) {

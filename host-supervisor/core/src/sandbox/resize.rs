@@ -5,7 +5,7 @@ use airlock_common::error::{Context, Result};
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_common::{crash, units};
-use airlock_vmm::Size;
+use airlock_vmm::{Machine, Size};
 use tokio::task::block_in_place;
 
 use super::task::SandboxTask;
@@ -14,16 +14,24 @@ use crate::layout::{disk_path, set_disk_size};
 use crate::{image, integrity};
 
 impl SandboxTask {
-    pub(super) async fn resize(&mut self, options: RestoreOptions) -> Result<()> {
+    /// Takes room for the new size, or refuses it.
+    pub(super) fn claim_size(&mut self, options: RestoreOptions, config: &Config) -> Result<Machine> {
         let current = self.record.setup.machine;
         let wanted = current.resized(options.size)?;
         if !options.cold && !wanted.has_cpus_and_memory_of(current) {
             return Err(Refusal::SizeNeedsColdBoot.into_error());
         }
+        self.allocation.claim(&self.deps.home, config, wanted).map(|()| wanted)
+    }
+
+    pub(super) async fn resize(&mut self, options: RestoreOptions) -> Result<()> {
         // Whatever can refuse the new size does so before the processes end.
         let config = Config::load(&self.deps.home)?;
-        self.allocation.claim(&self.deps.home, &config, wanted)?;
-        if options.cold && self.live.is_some() {
+        let wanted = self.claim_size(options, &config)?;
+        if let Some(live) = self.live.as_ref().filter(|_| options.cold) {
+            if options.size.disk_bytes != 0 {
+                live.grow_file_system(0).await.context("the disk did not grow")?;
+            }
             integrity::check_image(&self.deps.home, &self.record.setup.image, &image::FILES)?;
             self.deps.launcher.vmm(options.backend, &config, &Progress::silent()).await?;
             // If the boot fails, only a resume may try it again.

@@ -47,6 +47,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use airlock_common::config::Config;
 use airlock_common::error::{Result, error};
 use airlock_common::home::{Folder, Home};
 use airlock_common::refusal::{HUNG_CAUSE, Refusal, STALLED_CAUSE};
@@ -221,6 +222,9 @@ impl SandboxTask {
             Verdict::KillThenDo => {
                 self.check_disk_not_full()?;
                 integrity::check_image(&self.deps.home, &self.record.setup.image, &image::FILES)?;
+                if let Request::Resize(options) = request {
+                    self.claim_size(options, &Config::load(&self.deps.home)?)?;
+                }
                 self.mark_lost("it hung, and was ended for a cold boot".into()).await
             }
             Verdict::Needless => return Ok(None),

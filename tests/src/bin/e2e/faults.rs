@@ -41,6 +41,7 @@ fn a_hung_guest_is_noticed_and_can_be_booted_or_removed() {
 
     caller.finish().fails(125, "is hung");
     thawed.exec("", "true").fails(125, "resume --cold");
+    thawed.airlock("resize --cold --disk 1G").fails(125, "can't shrink");
     assert_eq!(thawed.state(), "hung");
     signal(thawed.vmm_pid(), Signal::CONT);
     eventually("an answer", || thawed.state() == "running");
