@@ -1,5 +1,6 @@
 //! Accepts the connection and its channels. What has no method here is refused, such as agent forwarding.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use russh::keys::ssh_key::private::Ed25519Keypair;
 use russh::server::{Auth, ChannelOpenHandle, Config, Handler, Msg, Session, run_stream};
 use russh::{Channel, ChannelId, Pty};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{session, tunnel};
 
@@ -22,6 +23,8 @@ struct Connection {
     user: String,
     /// Each session's task holds a clone.
     in_use: mpsc::Sender<()>,
+    /// Dropping one tells a session that its client has left, even while unread input holds up its requests.
+    sessions: HashMap<ChannelId, oneshot::Sender<()>>,
 }
 
 /// Serves on stdin and stdout. Whoever can run this can use the supervisor too, so it asks for no login.
@@ -33,7 +36,7 @@ pub async fn serve(sandbox: Sandbox) -> Result<()> {
     config.keys = vec![Ed25519Keypair::from_seed(&ids::random::<32>()).into()];
     config.inactivity_timeout = None;
     let (in_use, mut unused) = mpsc::channel(1);
-    let connection = Connection { sandbox, user: String::new(), in_use };
+    let connection = Connection { sandbox, user: String::new(), in_use, sessions: HashMap::new() };
     let stdio = tokio::io::join(tokio::io::stdin(), tokio::io::stdout());
     let running = run_stream(Arc::new(config), stdio, connection).await.context(serving)?;
     // A client may leave at any moment, and says itself if that was a failure.
@@ -62,11 +65,19 @@ impl Handler for Connection {
     ) -> Result<(), Self::Error> {
         reply.accept().await;
         let in_use = self.in_use.clone();
-        let running = session::run(self.sandbox.clone(), self.user.clone(), channel);
+        let (present, left) = oneshot::channel();
+        self.sessions.retain(|_, present| !present.is_closed());
+        self.sessions.insert(channel.id(), present);
+        let running = session::run(self.sandbox.clone(), self.user.clone(), channel, left);
         tokio::spawn(async move {
             running.await;
             drop(in_use);
         });
+        Ok(())
+    }
+
+    async fn channel_close(&mut self, channel: ChannelId, _: &mut Session) -> Result<(), Self::Error> {
+        self.sessions.remove(&channel);
         Ok(())
     }
 

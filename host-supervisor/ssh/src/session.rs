@@ -9,6 +9,7 @@ use airlock_common::refusal::OLD_AGENT;
 use airlock_protocol::SFTP_SERVER;
 use russh::server::Msg;
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf};
+use tokio::sync::oneshot;
 
 pub const SFTP: &str = "sftp";
 const STDERR: u32 = 1;
@@ -17,10 +18,10 @@ const FAILED: u32 = 255;
 /// sshd runs a command with the user's shell. The agent puts that in SHELL.
 const IN_OWN_SHELL: [&str; 3] = ["/bin/sh", "-c", r#"exec "$SHELL" -c "$0""#];
 
-pub async fn run(sandbox: Sandbox, user: String, channel: Channel<Msg>) {
+pub async fn run(sandbox: Sandbox, user: String, channel: Channel<Msg>, left: oneshot::Receiver<()>) {
     let (mut requests, replies) = channel.split();
     let Some(command) = read_command(&mut requests).await else { return };
-    let code = match run_command(&sandbox, command.user(user).stdin(), requests, &replies).await {
+    let code = match run_command(&sandbox, command.user(user).stdin(), requests, &replies, left).await {
         Ok(None) => return,
         Ok(Some(code)) => code,
         Err(error) => {
@@ -76,6 +77,7 @@ async fn run_command(
     command: Command,
     requests: ChannelReadHalf,
     replies: &ChannelWriteHalf<Msg>,
+    left: oneshot::Receiver<()>,
 ) -> Result<Option<u32>> {
     let is_sftp = command.request.argv == [SFTP_SERVER.as_bytes()];
     let mut process = sandbox.spawn(command).await.map_err(|error| match error.kind() {
@@ -89,6 +91,7 @@ async fn run_command(
             return Ok(Some(code));
         },
         () = follow_requests(sandbox, &id, &mut stdin, requests) => {}
+        _ = left => {}
     }
     // The agent would keep a process that nobody reads, where sshd's closed pipes would end it.
     stdin.into_iter().for_each(Input::close);

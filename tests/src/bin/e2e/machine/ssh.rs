@@ -93,6 +93,11 @@ fn commands_and_forwarded_ports_work_and_the_agent_stays_home() {
     sh("ssh -W example.com:80 HOST").fails(255, "");
     drop(serving);
     sandbox.until("! pgrep -x python3");
+
+    let mut unread = sh("exec ssh HOST 'sleep 2; echo up; exec sleep 9999' </dev/zero").start();
+    assert_eq!(unread.line(), "up");
+    drop(unread);
+    sandbox.until("! pgrep -x sleep");
 }
 
 fn a_shell_and_sftp_work_in_a_busybox_image() {
