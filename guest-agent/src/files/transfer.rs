@@ -40,6 +40,9 @@ pub fn run(resolved: &ResolvedPath, work: Kind, mut pipe: Pipe) -> Result<(), Fa
             archive::unpack(pipe, path, unpack.root.as_deref().map(OsStr::from_bytes), Origin::Host)?;
             sync_tree(path).describe(format_args!("writing {shown}"))
         }
+        Kind::Workspace(_) => {
+            Err(Failure::new(airlock_protocol::guest::failure::Kind::Unsupported, "no workspaces"))
+        }
         Kind::Watch(options) => {
             watch::watch(path, options.recursive, pipe).describe(format_args!("watching {shown}"))
         }

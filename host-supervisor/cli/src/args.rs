@@ -13,7 +13,7 @@ use crate::flags::{
 };
 use crate::secrets::SecretAction;
 use crate::serve::{KeyAction, ServeFlags};
-use crate::snapshots::SnapshotAction;
+use crate::snapshots::{ForkFlags, RollbackFlags, SnapshotAction};
 use crate::templates::TemplateAction;
 
 /// Root for an AI agent, in a microVM of its own
@@ -184,27 +184,9 @@ pub enum Action {
         sandbox: String,
     },
     /// Put a sandbox back as it was at a checkpoint
-    Rollback {
-        #[command(flatten)]
-        cold: Cold,
-        sandbox: String,
-        checkpoint: String,
-    },
+    Rollback(RollbackFlags),
     /// Copy a sandbox or a checkpoint, with its memory and processes, and print the new ids
-    Fork {
-        /// How many copies
-        #[arg(short = 'n', long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
-        count: u32,
-        #[command(flatten)]
-        cold: Cold,
-        /// Give the copies none of its secrets
-        #[arg(long)]
-        no_secrets: bool,
-        #[command(flatten, next_help_heading = "The copies' size, with --cold")]
-        size: NewSize,
-        #[arg(value_name = "SANDBOX|CHECKPOINT", help_heading = None)]
-        source: String,
-    },
+    Fork(ForkFlags),
     /// List the files added, changed and deleted since the template, or since a checkpoint
     Diff {
         #[command(flatten)]
@@ -263,6 +245,8 @@ pub enum Action {
         #[command(flatten)]
         format: Format,
     },
+    /// Show what sandboxes have done, also after they are gone
+    History(crate::history::HistoryFlags),
     /// Print the supervisor's metrics, as Prometheus reads them
     Metrics,
     /// Replace the supervisor with this binary's. Sandboxes keep running

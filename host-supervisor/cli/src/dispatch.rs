@@ -2,7 +2,7 @@
 
 use airlock_common::error::{Context, Result};
 use airlock_common::home::Home;
-use airlock_protocol::host::{ForkRequest, ResizeRequest, Restore, RollbackRequest};
+use airlock_protocol::host::{ResizeRequest, Restore};
 use clap::CommandFactory;
 
 use crate::args::{Action, Cli};
@@ -10,13 +10,13 @@ use crate::client::{connect, for_each, open};
 use crate::flags::{Cold, backend_name};
 use crate::supervisor::{self, RunSupervisor};
 use crate::{
-    copy, doctor, egress, exec, forward, nodes, print, processes, sandboxes, secrets, serve, snapshots, ssh,
-    storage, templates,
+    copy, doctor, egress, exec, forward, history, nodes, print, processes, sandboxes, secrets, serve,
+    snapshots, ssh, storage, templates,
 };
 
 /// Returns the exit code.
 pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSupervisor) -> Result<u8> {
-    let restore = |cold: Cold| Restore { cold: cold.cold, backend: backend_name(backend) };
+    let restore = |cold: Cold| Restore { cold: cold.cold, backend: backend_name(backend), hold: false };
     match action {
         Action::Run { sandbox, exec, command } => {
             return exec::run(sandboxes::options(sandbox, backend), exec, command).await;
@@ -66,15 +66,9 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
                 .await?
         }
         Action::Checkpoint { format, name, sandbox } => snapshots::checkpoint(sandbox, name, format).await?,
-        Action::Rollback { cold, sandbox, checkpoint } => {
-            snapshots::roll_back(RollbackRequest { sandbox, checkpoint, how: Some(restore(cold)) }).await?
-        }
-        Action::Fork { count, cold, no_secrets, size, source } => {
-            let size = size.into_message();
-            let how = Some(restore(cold));
-            snapshots::fork(ForkRequest { source, count, how, no_secrets, size, ..Default::default() })
-                .await?
-        }
+        Action::Rollback(flags) => return snapshots::roll_back(flags, backend_name(backend)).await,
+        Action::Fork(flags) => return snapshots::fork(flags, backend_name(backend)).await,
+        Action::History(flags) => history::show(flags).await?,
         Action::Diff { format, sandbox, checkpoint } => snapshots::diff(sandbox, checkpoint, format).await?,
         Action::Snapshot(action) => return snapshots::manage(action).await,
         Action::Storage(action) => storage::manage(action).await?,

@@ -8,7 +8,8 @@ use clap::Subcommand;
 use serde_json::{Value, json};
 
 use crate::client::connect;
-use crate::flags::{EgressFlags, Format};
+use crate::egress_flags::EgressFlags;
+use crate::flags::Format;
 use crate::print;
 
 #[derive(Subcommand)]
@@ -50,7 +51,7 @@ pub async fn manage(action: EgressAction) -> Result<()> {
                     "there is nothing to set; give --allow, --deny or --secret, or --clear to shut it all"
                 ));
             }
-            reply_of(api.set_egress(host::SetEgressRequest { sandbox, egress, clear }).await)?;
+            reply_of(api.set_egress(host::SetEgressRequest { sandbox, egress, clear, add: false }).await)?;
         }
         EgressAction::Log { format, follow, sandbox } => {
             let mut entries = reply_of(api.egress_log(host::EgressLogRequest { sandbox, follow }).await)?;

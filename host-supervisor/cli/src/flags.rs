@@ -8,6 +8,8 @@ use airlock_common::units::{parse_size, parse_time};
 use airlock_protocol::host;
 use clap::{Args, ValueEnum};
 
+use crate::egress_flags::EgressFlags;
+
 #[derive(Args)]
 pub struct Cold {
     /// Boot from the disk: keep the files, and give up the memory and processes
@@ -46,6 +48,18 @@ pub struct SandboxFlags {
     pub label: Vec<KeyValue>,
     #[command(flatten)]
     pub egress: EgressFlags,
+    /// Make a connection that no rule covers wait for `egress approve` or `egress reject`
+    #[arg(long)]
+    pub ask: bool,
+    /// Take a checkpoint whenever a request that matches this goes out, such as a call to a model
+    #[arg(long, value_name = "RULE")]
+    pub checkpoint_on: Vec<String>,
+    /// How many of those checkpoints to keep [default: 20]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub keep_checkpoints: Option<u32>,
+    /// List in its history every process that it starts
+    #[arg(long)]
+    pub trace_commands: bool,
 }
 
 #[derive(Args)]
@@ -82,26 +96,6 @@ impl NewSize {
             memory_bytes: memory.unwrap_or(0),
             disk_bytes: disk.unwrap_or(0),
         })
-    }
-}
-
-#[derive(Args)]
-pub struct EgressFlags {
-    /// Let it reach this: example.com, '*.example.com:8443', 'GET example.com/v1', 192.0.2.0/24, '*' or @PROFILE.
-    /// With no port, 80 and 443
-    #[arg(long, value_name = "RULE")]
-    pub allow: Vec<String>,
-    /// Keep it from this, whatever is allowed. With no port, every port
-    #[arg(long, value_name = "RULE")]
-    pub deny: Vec<String>,
-    /// Let it reach this secret's hosts, and put the secret into its requests there
-    #[arg(long, value_name = "NAME")]
-    pub secret: Vec<String>,
-}
-
-impl EgressFlags {
-    pub fn into_message(self) -> host::Egress {
-        host::Egress { allow: self.allow, deny: self.deny, secrets: self.secret }
     }
 }
 

@@ -24,7 +24,13 @@ pub fn options(flags: SandboxFlags, backend: Option<BackendChoice>) -> SandboxOp
         disk_bytes: flags.size.disk.unwrap_or(0),
         labels: flags.label.into_iter().collect(),
         ttl_ms: flags.ttl.map_or(0, units::millis),
-        egress: Some(flags.egress.into_message()),
+        egress: Some(host::Egress {
+            ask: flags.ask,
+            checkpoint_on: flags.checkpoint_on,
+            ..flags.egress.into_message()
+        }),
+        keep_checkpoints: flags.keep_checkpoints.unwrap_or(0),
+        trace_commands: flags.trace_commands,
         ..CreateRequest::default()
     };
     SandboxOptions { request }
@@ -61,6 +67,10 @@ fn to_json(sandbox: &host::Sandbox) -> Value {
         "allow": egress.allow,
         "deny": egress.deny,
         "secrets": egress.secrets,
+        "ask": egress.ask,
+        "checkpoint_on": egress.checkpoint_on,
+        "trace_commands": sandbox.trace_commands,
+        "held": sandbox.held,
         "created": print::timestamp(sandbox.created_unix_ms),
         "expires": sandbox.expires_unix_ms.map(print::timestamp),
         "labels": sandbox.labels,

@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::client::{connect, for_each};
-use crate::flags::Format;
+use crate::flags::{Cold, Format, NewSize};
 use crate::{print, stdio, storage};
 
 #[derive(Subcommand)]
@@ -124,16 +124,48 @@ pub async fn resume(sandboxes: Vec<String>, how: host::Restore) -> Result<u8> {
     .await
 }
 
-pub async fn roll_back(request: host::RollbackRequest) -> Result<()> {
-    reply_of(connect().await?.api().rollback(request).await).map(|sandbox| report_restore(&sandbox))
+#[derive(clap::Args)]
+pub struct RollbackFlags {
+    #[command(flatten)]
+    cold: Cold,
+    sandbox: String,
+    checkpoint: String,
 }
 
-pub async fn fork(request: host::ForkRequest) -> Result<()> {
+#[derive(clap::Args)]
+pub struct ForkFlags {
+    /// How many copies
+    #[arg(short = 'n', long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
+    count: u32,
+    #[command(flatten)]
+    cold: Cold,
+    /// Give the copies none of its secrets
+    #[arg(long)]
+    no_secrets: bool,
+    #[command(flatten, next_help_heading = "The copies' size, with --cold")]
+    size: NewSize,
+    #[arg(value_name = "SANDBOX|CHECKPOINT", help_heading = None)]
+    source: String,
+}
+
+pub async fn roll_back(flags: RollbackFlags, backend: String) -> Result<u8> {
+    let RollbackFlags { cold, sandbox, checkpoint } = flags;
+    let how = Some(host::Restore { cold: cold.cold, backend, hold: false });
+    let request = host::RollbackRequest { sandbox, checkpoint, how };
+    report_restore(&reply_of(connect().await?.api().rollback(request).await)?);
+    Ok(0)
+}
+
+pub async fn fork(flags: ForkFlags, backend: String) -> Result<u8> {
+    let ForkFlags { count, cold, no_secrets, size, source } = flags;
+    let how = Some(host::Restore { cold: cold.cold, backend, hold: false });
+    let request =
+        host::ForkRequest { source, count, how, no_secrets, size: size.into_message(), ..Default::default() };
     let level = (request.size.unwrap_or_default() != host::Size::default()).then_some(2);
     let children = reply_of(connect().await?.api().fork(api_level::request(request, level)).await)?;
     children.sandboxes.iter().take(1).for_each(report_restore);
     children.sandboxes.iter().for_each(|child| print::line(&child.id));
-    Ok(())
+    Ok(0)
 }
 
 pub async fn diff(sandbox: String, checkpoint: Option<String>, format: Format) -> Result<()> {

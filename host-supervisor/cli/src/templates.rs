@@ -14,7 +14,8 @@ use clap::{ArgGroup, Args, Subcommand};
 use serde_json::{Value, json};
 
 use crate::client::{connect, for_each};
-use crate::flags::{EgressFlags, Format, KeyValue, SizeFlags, backend_name, parse_variable};
+use crate::egress_flags::EgressFlags;
+use crate::flags::{Format, KeyValue, SizeFlags, backend_name, parse_variable};
 use crate::print;
 
 #[derive(Subcommand)]

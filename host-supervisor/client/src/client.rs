@@ -45,7 +45,7 @@ impl Client {
         let template = absolute_reference(&options.request.template);
         let ephemeral = options.request.ephemeral;
         let request = host::CreateRequest { template, docker_config: docker_config(), ..options.request };
-        let level = (request.idle_cpu_percent != 0).then_some(2);
+        let level = uses_newer_fields(&request).then_some(2);
         Box::pin(async move {
             let mut steps = reply_of(self.api().create(api_level::request(request, level)).await)?;
             match self.next_result(&mut steps).await? {
@@ -79,6 +79,13 @@ impl Client {
         reply_of(self.api().remove_snapshot(host::SnapshotRef { snapshot: checkpoint.into() }).await)
             .map(drop)
     }
+}
+
+fn uses_newer_fields(request: &host::CreateRequest) -> bool {
+    request.idle_cpu_percent != 0
+        || !request.workdir.is_empty()
+        || request.trace_commands
+        || request.egress.as_ref().is_some_and(|egress| egress.ask || !egress.checkpoint_on.is_empty())
 }
 
 // These are for Airlock's CLI and MCP server, and are no part of the API.

@@ -10,7 +10,7 @@ use airlock_common::locks::lock;
 use crate::audit::Audit;
 use crate::effective_policy::EffectivePolicy;
 use crate::gateway::Gateway;
-use crate::rules::Rules;
+use crate::rules::{Rules, RulesUpdate};
 
 /// A policy stays valid until the gateway's revision differs from this one.
 type CachedPolicy = (u64, Arc<EffectivePolicy>);
@@ -34,9 +34,22 @@ impl Egress {
         self.gateway.ca_certificate()
     }
 
-    /// Checks rules as [`Gateway::check`] does, for this sandbox's owner.
-    pub fn check_rules(&self, rules: &Rules) -> Result<()> {
-        self.gateway.check(&self.owner, rules)
+    /// Checks an update, and returns the rules that it would leave.
+    pub fn updated_rules(&self, current: &Rules, update: RulesUpdate) -> Result<Rules> {
+        let RulesUpdate::Set { rules: given, clear } = update;
+        self.gateway.check(&self.owner, &given)?;
+        let mut rules = current.clone();
+        for (list, given) in [
+            (&mut rules.allow, given.allow),
+            (&mut rules.deny, given.deny),
+            (&mut rules.secrets, given.secrets),
+        ] {
+            if clear || !given.is_empty() {
+                *list = given;
+            }
+        }
+        rules.headers.retain(|_| !clear);
+        Ok(rules)
     }
 
     /// Open connections are checked against the new rules.

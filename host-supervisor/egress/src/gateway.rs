@@ -92,6 +92,11 @@ impl Gateway {
         rules.secrets.iter().try_for_each(|name| self.secrets.find(owner, name).map(drop))
     }
 
+    /// Checks a new sandbox's rules, and returns them as they are to be stored.
+    pub fn prepare(&self, owner: &str, rules: Rules) -> Result<Rules> {
+        self.check(owner, &rules).map(|()| rules)
+    }
+
     /// Adds or replaces a secret from [`Secrets::prepare`]. It applies from each sandbox's next request.
     ///
     /// The caller stores secrets, and must serialise this with the other two writers.

@@ -37,6 +37,6 @@ pub use self::egress::Egress;
 pub use self::gateway::Gateway;
 pub use self::network::Network;
 pub use self::policy::rule::host_name;
-pub use self::rules::Rules;
+pub use self::rules::{Rules, RulesUpdate};
 pub use self::secrets::SecretRecord;
 pub use self::suggest::suggest;

@@ -15,6 +15,12 @@ pub struct Rules {
     pub headers: Vec<SecretRecord>,
 }
 
+/// A change to a sandbox's rules.
+pub enum RulesUpdate {
+    /// Each list that is not empty replaces the sandbox's. With `clear`, so do the empty ones.
+    Set { rules: Rules, clear: bool },
+}
+
 impl Rules {
     /// Returns `NAME=PLACEHOLDER` for each secret.
     pub fn placeholders(&self) -> impl Iterator<Item = String> {

@@ -1,6 +1,8 @@
 //! `config.toml`. It is read again for each create, so a change needs no restart.
 
+pub mod agents;
 mod amounts;
+mod egress;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -12,6 +14,7 @@ use serde::Deserialize;
 use toml::de::DeTable;
 
 pub use self::amounts::{Bytes, Time};
+pub use self::egress::Egress;
 use crate::error::{Context, Result, error};
 use crate::home::Home;
 use crate::units::{GIB, MIB};
@@ -32,6 +35,7 @@ pub struct Config {
     /// These are by owner. Each key that an owner's table lacks comes from the one named `default`.
     pub quota: BTreeMap<String, Quota>,
     pub monitor: Monitor,
+    pub agents: BTreeMap<String, agents::Agent>,
     pub cluster: Option<Cluster>,
 }
 
@@ -203,20 +207,6 @@ pub struct Debian {
 pub struct Registry {
     pub ca_files: Vec<PathBuf>,
     pub plain_http: Vec<String>,
-}
-
-/// The gateway checks these further.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-#[serde(default, deny_unknown_fields)]
-pub struct Egress {
-    pub ca_files: Vec<PathBuf>,
-    pub deny: Vec<String>,
-    pub private: Vec<String>,
-    pub plain: Vec<String>,
-    pub dns: Vec<String>,
-    pub proxy: Option<String>,
-    pub hosts: BTreeMap<String, String>,
-    pub profiles: BTreeMap<String, Vec<String>>,
 }
 
 impl Config {

@@ -84,7 +84,7 @@ pub fn decide(status: Status, request: &Request) -> Verdict {
         | Request::Snapshot(_)
         | Request::Rollback(..)
         | Request::Remove
-        | Request::SetEgress { .. }
+        | Request::SetEgress(_)
         | Request::ReplaceNetwork { .. }
         | Request::SetExpiry { .. }
         | Request::SetRetention { .. }

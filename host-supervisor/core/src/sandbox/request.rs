@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use airlock_common::error::Result;
-use airlock_egress::Rules;
+use airlock_egress::{Rules, RulesUpdate};
 use tokio::sync::oneshot;
 
 use crate::launcher::RestoreOptions;
@@ -28,11 +28,7 @@ pub enum Request {
     Rollback(Arc<Snapshot>, RestoreOptions),
     Remove,
 
-    /// Each list that is not empty replaces the sandbox's. With `clear`, so do the empty ones.
-    SetEgress {
-        rules: Rules,
-        clear: bool,
-    },
+    SetEgress(RulesUpdate),
     /// Replaces all of the rules, which the caller has checked, and the front end's notes on them.
     ReplaceNetwork {
         rules: Rules,

@@ -253,7 +253,10 @@ impl SandboxTask {
             Request::Snapshot(keep_as) => return self.snapshot(keep_as).await.map(Some),
             Request::Rollback(checkpoint, options) => self.roll_back(&checkpoint, options).await?,
             Request::Remove => self.remove().await?,
-            Request::SetEgress { rules, clear } => self.set_egress(rules, clear).await?,
+            Request::SetEgress(update) => {
+                let rules = self.egress.updated_rules(&self.record.setup.egress, update)?;
+                self.commit_with_rules(self.record.clone(), rules).await?
+            }
             Request::ReplaceNetwork { rules, notes } => {
                 let notes = with_idempotency_key(notes, self.record.idempotency_key());
                 self.commit_with_rules(SandboxRecord { notes, ..self.record.clone() }, rules).await?
@@ -340,22 +343,6 @@ impl SandboxTask {
         }
         self.record = record;
         Ok(())
-    }
-
-    async fn set_egress(&mut self, given: Rules, clear: bool) -> Result<()> {
-        self.egress.check_rules(&given)?;
-        let mut rules = self.record.setup.egress.clone();
-        for (list, given) in [
-            (&mut rules.allow, given.allow),
-            (&mut rules.deny, given.deny),
-            (&mut rules.secrets, given.secrets),
-        ] {
-            if clear || !given.is_empty() {
-                *list = given;
-            }
-        }
-        rules.headers.retain(|_| !clear);
-        self.commit_with_rules(self.record.clone(), rules).await
     }
 
     async fn commit_with_rules(&mut self, mut next: SandboxRecord, rules: Rules) -> Result<()> {

@@ -33,6 +33,8 @@ pub struct CreateRequest {
     pub docker_config: Option<PathBuf>,
     pub size: Size,
     pub env: BTreeMap<String, String>,
+    /// This replaces the image's WORKDIR.
+    pub workdir: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub ephemeral: bool,
     pub ttl_ms: Option<u64>,
@@ -68,6 +70,7 @@ impl Supervisor {
                 docker_config,
                 size,
                 env,
+                workdir,
                 labels,
                 ephemeral,
                 ttl_ms,
@@ -82,7 +85,7 @@ impl Supervisor {
             size.machine()?;
             let _name = self.reserve(&name)?;
             let config = Config::load(&self.home)?;
-            self.gateway.check(&owner, &egress)?;
+            let egress = self.gateway.prepare(&owner, egress)?;
             let vmm = self.launcher.vmm(choice, &config, progress).await?;
             let wanted =
                 BuildRequest { backend: choice, docker_config, ..BuildRequest::of_image(&owner, &template) };
@@ -103,10 +106,12 @@ impl Supervisor {
                 machine,
             };
             let agent = self.launcher.agent_version().into();
+            let mut image_config = template.config.clone();
+            image_config.workdir = workdir.unwrap_or(image_config.workdir);
             let setup = Setup {
                 template: template.name.clone(),
                 image: template.image.clone(),
-                config: template.config.clone(),
+                config: image_config,
                 startup: template.startup.clone(),
                 backend: vmm.build.backend,
                 machine,

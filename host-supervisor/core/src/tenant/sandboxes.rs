@@ -86,6 +86,7 @@ impl Tenant {
                     ttl_ms: Some(ttl_ms),
                     idle_pause_ms: None,
                     idle_cpu_percent: None,
+                    workdir: None,
                     timeout_policy: Some(timeout_policy),
                     size,
                     env,

@@ -45,7 +45,9 @@ pub fn restore(how: Option<host::Restore>, size: Option<host::Size>) -> Result<R
 }
 
 pub fn create(request: host::CreateRequest) -> Result<CreateRequest> {
+    let workdir = path(request.workdir.as_bytes())?.map(|_| request.workdir);
     Ok(CreateRequest {
+        workdir,
         owner: OPERATOR.into(),
         name: request.name,
         template: if request.template.is_empty() { BASE.into() } else { request.template },
@@ -97,6 +99,11 @@ pub fn sandbox(supervisor: &Supervisor, sandbox: &Sandbox) -> host::Sandbox {
         forbidden: sandbox.egress.audit.forbidden(),
         nested_virtualization: view.has_nested_virtualization(),
         fallback_warning: fallback.unwrap_or_default(),
+        user: setup.config.user.clone(),
+        workdir: setup.config.workdir.clone(),
+        trace_commands: false,
+        held: false,
+        egress_advice: super::egress::advice(sandbox),
     }
 }
 
@@ -123,5 +130,7 @@ pub fn snapshot(snapshot: &Snapshot) -> host::Snapshot {
         memory_bytes: record.setup.machine.memory_bytes,
         disk_bytes: record.setup.machine.disk_bytes,
         created_unix_ms: record.created_ms,
+        labels: record.setup.labels,
+        trigger: String::new(),
     }
 }

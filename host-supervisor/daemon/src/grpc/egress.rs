@@ -4,9 +4,9 @@ use airlock_common::OPERATOR;
 use airlock_common::error::{Result, error};
 use airlock_common::refusal::Refusal;
 use airlock_core::sandbox::Sandbox;
-use airlock_egress::Rules;
 use airlock_egress::audit::Entry;
 use airlock_egress::secrets::{NewSecret, Secret, Source};
+use airlock_egress::{Rules, RulesUpdate};
 use airlock_protocol::host::{self, set_secret_request};
 
 use super::follow::Following;
@@ -14,12 +14,28 @@ use super::follow::Following;
 pub type Entries = Following<Entry>;
 
 pub fn rules(egress: Option<host::Egress>) -> Rules {
-    let host::Egress { allow, deny, secrets } = egress.unwrap_or_default();
+    let host::Egress { allow, deny, secrets, .. } = egress.unwrap_or_default();
     Rules { allow, deny, secrets, headers: Vec::new() }
 }
 
 pub fn describe(Rules { allow, deny, secrets, .. }: Rules) -> host::Egress {
-    host::Egress { allow, deny, secrets }
+    host::Egress { allow, deny, secrets, ..Default::default() }
+}
+
+pub fn update(request: host::SetEgressRequest) -> Result<RulesUpdate> {
+    Ok(RulesUpdate::Set { rules: rules(request.egress), clear: request.clear })
+}
+
+pub fn advice(_sandbox: &Sandbox) -> Vec<String> {
+    Vec::new()
+}
+
+pub fn pending(_sandboxes: &[Sandbox]) -> host::PendingList {
+    host::PendingList::default()
+}
+
+pub async fn answer(_sandbox: &Sandbox, _request: host::AnswerRequest) -> Result<()> {
+    Err(error!(Invalid, "nothing waits for an answer"))
 }
 
 pub fn new_secret(request: host::SetSecretRequest) -> Result<NewSecret> {

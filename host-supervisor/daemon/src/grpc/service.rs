@@ -76,6 +76,7 @@ impl supervisor_server::Supervisor for Api {
     type DiffStream = Replies<Difference>;
     type ExportStream = transfer::Chunks;
     type EgressLogStream = egress::Entries;
+    type HistoryStream = follow::Following<host::HistoryEntry>;
     type EventsStream = follow::Following<host::Event>;
 
     async fn create(&self, request: Request<host::CreateRequest>) -> Answer<Steps> {
@@ -193,7 +194,7 @@ impl supervisor_server::Supervisor for Api {
 
     async fn fork(&self, request: Request<host::ForkRequest>) -> Answer<host::SandboxList> {
         let supervisor = self.supervisor.clone();
-        let host::ForkRequest { source, count, how, no_secrets, goes_with, size } = request.into_inner();
+        let host::ForkRequest { source, count, how, no_secrets, goes_with, size, .. } = request.into_inner();
         let how = convert::restore(how, size).map_err(status)?;
         let (reply, forked) = oneshot::channel();
         let parent = self.find_optional(&goes_with)?;
@@ -296,8 +297,25 @@ impl supervisor_server::Supervisor for Api {
     }
 
     async fn set_egress(&self, request: Request<host::SetEgressRequest>) -> Answer<host::Sandbox> {
-        let host::SetEgressRequest { sandbox, egress, clear } = request.into_inner();
-        self.send(&sandbox, sandbox::Request::SetEgress { rules: egress::rules(egress), clear }).await
+        let wanted = request.get_ref().sandbox.clone();
+        let update = egress::update(request.into_inner()).map_err(status)?;
+        self.send(&wanted, sandbox::Request::SetEgress(update)).await
+    }
+
+    async fn pending_egress(&self, request: Request<host::SandboxRef>) -> Answer<host::PendingList> {
+        let one = self.find_optional(&request.get_ref().sandbox)?;
+        let sandboxes = one.map_or_else(|| self.supervisor.list(), |one| vec![one]);
+        Ok(Response::new(egress::pending(&sandboxes)))
+    }
+
+    async fn answer_egress(&self, request: Request<host::AnswerRequest>) -> Answer<host::Sandbox> {
+        let sandbox = self.find(&request.get_ref().sandbox)?;
+        egress::answer(&sandbox, request.into_inner()).await.map_err(status)?;
+        Ok(Response::new(self.describe(&sandbox)))
+    }
+
+    async fn history(&self, _: Request<host::HistoryRequest>) -> Answer<Self::HistoryStream> {
+        Err(Status::unimplemented("there is no history"))
     }
 
     async fn egress_log(&self, request: Request<host::EgressLogRequest>) -> Answer<egress::Entries> {

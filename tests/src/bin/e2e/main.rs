@@ -3,6 +3,7 @@
 //! `AIRLOCK_TEST_LANE` picks the tests: `short`, `soak`, `hosts`, `machine`, or by default all that are in none
 //! of the last three.
 
+mod agents;
 mod api;
 mod background;
 mod block_store;
@@ -20,6 +21,7 @@ mod faults;
 mod files;
 mod forks;
 mod full_disk;
+mod history;
 mod hosts;
 mod limits;
 mod links;
@@ -31,6 +33,7 @@ mod pool;
 mod ports;
 mod processes;
 mod recovery;
+mod rewind;
 mod run;
 mod sandboxes;
 mod soak;
@@ -38,6 +41,7 @@ mod storage;
 mod templates;
 mod terminal;
 mod vsock;
+mod workspaces;
 
 use std::process::ExitCode;
 
@@ -118,6 +122,10 @@ fn main() -> ExitCode {
         recovery::tests(),
         crashes::tests(),
         egress::tests(),
+        history::tests(),
+        rewind::tests(),
+        agents::tests(),
+        workspaces::tests(),
         e2b::tests(),
         mcp::tests(),
         pool::tests(),

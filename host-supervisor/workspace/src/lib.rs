@@ -1,0 +1,1 @@
+//! Sends a project into a sandbox, and merges the result back.

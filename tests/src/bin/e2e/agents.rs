@@ -1,0 +1,7 @@
+//! `airlock agent`.
+
+use crate::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}

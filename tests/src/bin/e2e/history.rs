@@ -1,0 +1,7 @@
+//! `history` and `--trace-commands`.
+
+use crate::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}

@@ -1,0 +1,7 @@
+//! Workspaces.
+
+use crate::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}
