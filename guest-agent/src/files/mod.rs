@@ -10,6 +10,7 @@ mod put;
 pub mod transfer;
 mod user;
 mod watch;
+mod workspace;
 mod write;
 
 pub use self::user::as_user;

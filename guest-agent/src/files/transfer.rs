@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use airlock_protocol::archive::{self, Origin};
-use airlock_protocol::guest::Failure;
 use airlock_protocol::guest::file_work::{Kind, Range};
+use airlock_protocol::guest::{Failure, WorkspaceWork, failure};
 use airlock_protocol::{CHUNK, Describe};
 use nix::fcntl::OFlag;
 use prost::Message;
@@ -16,7 +16,7 @@ use prost::Message;
 use super::metadata::file_info;
 use super::user::ResolvedPath;
 use super::write::{self, open_nonblocking, sync, sync_tree};
-use super::{details, put, watch};
+use super::{details, put, watch, workspace};
 use crate::job::Pipe;
 
 pub fn run(resolved: &ResolvedPath, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
@@ -35,14 +35,22 @@ pub fn run(resolved: &ResolvedPath, work: Kind, mut pipe: Pipe) -> Result<(), Fa
             .describe(format_args!("writing {shown}")),
         Kind::Walk(depth) => details::walk(path, depth, pipe).describe(format_args!("listing {shown}")),
         Kind::List(_) => list(path, pipe).describe(format_args!("listing {shown}")),
-        Kind::Pack(pack) => archive::pack(path, pack.follow, &mut BufWriter::with_capacity(CHUNK, pipe)),
+        Kind::Pack(pack) => {
+            archive::pack(path, pack.follow, &|_, _| true, &mut BufWriter::with_capacity(CHUNK, pipe))
+        }
         Kind::Unpack(unpack) => {
+            if unpack.root.is_none() && !path.is_dir() {
+                let advice = "a tar stream goes into one, so make it first";
+                let message = format!("the sandbox has no folder {shown}; {advice}");
+                return Err(Failure::new(failure::Kind::NotFound, message));
+            }
             archive::unpack(pipe, path, unpack.root.as_deref().map(OsStr::from_bytes), Origin::Host)?;
             sync_tree(path).describe(format_args!("writing {shown}"))
         }
-        Kind::Workspace(_) => {
-            Err(Failure::new(airlock_protocol::guest::failure::Kind::Unsupported, "no workspaces"))
+        Kind::Workspace(WorkspaceWork { kind: Some(work) }) => {
+            workspace::run(path, work, pipe).describe(shown)
         }
+        Kind::Workspace(_) => Err(Failure::new(failure::Kind::Unsupported, "this agent has no such request")),
         Kind::Watch(options) => {
             watch::watch(path, options.recursive, pipe).describe(format_args!("watching {shown}"))
         }

@@ -111,13 +111,16 @@ pub enum Action {
         #[command(flatten)]
         process: ProcessRef,
     },
-    /// Copy a file or a tree. One side is SANDBOX:PATH, and - is a tar stream
+    /// Copy a file or a tree. One side or both are SANDBOX:PATH, and - is a tar stream
     Cp {
         #[command(flatten)]
         flags: CopyFlags,
         source: OsString,
         destination: OsString,
     },
+    /// See what a sandbox did to the project that --workspace sent, and take it
+    #[command(subcommand)]
+    Workspace(crate::workspace::WorkspaceAction),
     /// Reach a sandbox's TCP port from this host's loopback, and print the address
     Forward {
         sandbox: String,

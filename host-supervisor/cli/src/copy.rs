@@ -1,23 +1,25 @@
-//! `cp`: a file or a tree, in or out, as one tar stream.
+//! `cp`: a file or a tree, as one tar stream: in, out, or from one sandbox to another.
 
+use std::cell::OnceCell;
 use std::ffi::{OsStr, OsString};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-use airlock_client::{FileKind, Files, Input};
+use airlock_client::internal::{JobReader, JobWriter};
+use airlock_client::{FileKind, Files};
 use airlock_common::error::{Context, Error, Result, error, from_failure};
-use airlock_common::job::Job;
 use airlock_common::task::blocking;
-use airlock_protocol::CHUNK;
+use airlock_common::text;
 use airlock_protocol::archive::{self, Origin};
 use airlock_protocol::guest::file_work::{Kind, Pack, Unpack};
-use bytes::{Buf, Bytes};
+use airlock_workspace::{Globs, is_git_folder};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::runtime::Handle;
 
 use crate::client::connect;
 use crate::flags::CopyFlags;
+use crate::print;
 
 const STDIO_PATH: &str = "-";
 
@@ -29,6 +31,35 @@ fn split_sandbox_path(argument: &OsStr) -> Option<(&str, &Path)> {
         str::from_utf8(&bytes[..colon]).ok().filter(|name| !name.is_empty() && !name.contains('/'))?;
     let path = if bytes.len() == colon + 1 { b"." } else { &bytes[colon + 1..] };
     Some((sandbox, OsStr::from_bytes(path).as_ref()))
+}
+
+/// Applies `--exclude` to a stream whose entries lie under `root`.
+struct Filter {
+    exclude: Option<Globs>,
+    root: OsString,
+}
+
+impl Filter {
+    fn new(flags: &CopyFlags, root: &OsStr) -> Result<Self> {
+        let exclude = (!flags.exclude.is_empty()).then(|| Globs::new(&flags.exclude)).transpose()?;
+        Ok(Self { exclude, root: root.into() })
+    }
+
+    fn keeps(&self, name: &Path, is_dir: bool) -> bool {
+        let Some(exclude) = &self.exclude else { return true };
+        let name: PathBuf = name.components().filter(|part| matches!(part, Component::Normal(_))).collect();
+        let inside = name.strip_prefix(&self.root).unwrap_or(&name).as_os_str().as_bytes();
+        inside.is_empty() || !exclude.covers(inside, is_dir)
+    }
+
+    fn copy_stream(&self, mut input: impl Read, mut out: impl Write) -> Result<()> {
+        match self.exclude {
+            Some(_) => {
+                archive::filter(input, out, |name, is_dir| self.keeps(name, is_dir)).map_err(from_failure)
+            }
+            None => io::copy(&mut input, &mut out).and_then(|_| out.flush()).context("copying the stream"),
+        }
+    }
 }
 
 pub async fn copy(source: OsString, destination: OsString, flags: CopyFlags) -> Result<()> {
@@ -44,10 +75,12 @@ pub async fn copy(source: OsString, destination: OsString, flags: CopyFlags) -> 
         (Some((sandbox, path)), None) => {
             download(&files(sandbox).await?, path, destination.clone().into(), &flags).await
         }
-        _ => Err(error!(
-            Invalid,
-            "exactly one side must be SANDBOX:PATH; write a host path that has a colon as ./a:b"
-        )),
+        (Some((from, source)), Some((to, destination))) => {
+            relay(&files(from).await?, source, &files(to).await?, destination, &flags).await
+        }
+        (None, None) => {
+            Err(error!(Invalid, "one side must be SANDBOX:PATH; write a host path that has a colon as ./a:b"))
+        }
     }
 }
 
@@ -62,30 +95,19 @@ fn progress_bar(total: Option<u64>, flags: &CopyFlags) -> ProgressBar {
         .with_finish(ProgressFinish::Abandon)
 }
 
-async fn upload(files: &Files, source: PathBuf, destination: &Path, flags: &CopyFlags) -> Result<()> {
-    let is_stream = source == Path::new(STDIO_PATH);
-    let follow = flags.follow_link;
-    // This also finds a missing source before anything is sent.
-    let total =
-        (!is_stream).then(|| archive::packed_size(&source, follow)).transpose().map_err(from_failure)?;
-    let root = (!is_stream).then(|| archive::root_name(&source).as_bytes().into());
-    let (mut job, input) = files.start(destination, Kind::Unpack(Unpack { root })).await?.with_input()?;
-    let bar = progress_bar(total, flags);
-    let runtime = Handle::current();
+/// Has the guest unpack what `write` writes.
+async fn send(
+    files: &Files,
+    destination: &Path,
+    root: Option<&OsStr>,
+    write: impl FnOnce(&mut JobWriter) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let unpack = Kind::Unpack(Unpack { root: root.map(|root| root.as_bytes().into()) });
+    let (mut job, input) = files.start(destination, unpack).await?.with_input()?;
+    let mut writer = JobWriter::new(input, Handle::current(), None);
     let sending = blocking(move || {
-        let mut writer = JobWriter { input, runtime, refused: false };
-        let mut out = BufWriter::with_capacity(CHUNK, bar.wrap_write(&mut writer));
-        let sent = match is_stream {
-            true => io::copy(&mut io::stdin(), out.get_mut()).map(drop).context("reading stdin"),
-            false => archive::pack(&source, follow, &mut out).map_err(from_failure),
-        };
-        drop(out);
-        match sent {
-            // The guest's own result says why it stopped listening.
-            Err(error) if !writer.refused => return Err(error),
-            _ => writer.input.close(),
-        }
-        Ok(())
+        let sent = write(&mut writer);
+        writer.finish(sent)
     });
     tokio::select! {
         Err(error) = sending => Err(error),
@@ -93,75 +115,89 @@ async fn upload(files: &Files, source: PathBuf, destination: &Path, flags: &Copy
     }
 }
 
+async fn receive(files: &Files, source: &Path, flags: &CopyFlags) -> Result<JobReader> {
+    let job = files.start(source, Kind::Pack(Pack { follow: flags.follow_link })).await?;
+    Ok(JobReader::new(job, Handle::current()))
+}
+
+async fn upload(files: &Files, source: PathBuf, destination: &Path, flags: &CopyFlags) -> Result<()> {
+    if source == Path::new(STDIO_PATH) {
+        let filter = Filter::new(flags, ".".as_ref())?;
+        let bar = progress_bar(None, flags);
+        return send(files, destination, None, move |out| {
+            filter.copy_stream(bar.wrap_read(io::stdin()), out)
+        })
+        .await;
+    }
+    let follow = flags.follow_link;
+    let root = archive::root_name(&source).to_owned();
+    let filter = Filter::new(flags, &root)?;
+    let keep = move |name: &Path, is_dir| filter.keeps(name, is_dir);
+    // This also finds a missing source before anything is sent.
+    let bar = progress_bar(Some(archive::packed_size(&source, follow, &keep).map_err(from_failure)?), flags);
+    send(files, destination, Some(&root), move |out| {
+        archive::pack(&source, follow, &keep, &mut bar.wrap_write(out)).map_err(from_failure)
+    })
+    .await
+}
+
+async fn relay(from: &Files, source: &Path, to: &Files, destination: &Path, flags: &CopyFlags) -> Result<()> {
+    let root = archive::root_name(source);
+    let filter = Filter::new(flags, root)?;
+    let mut reader = receive(from, source, flags).await?;
+    let bar = progress_bar(None, flags);
+    let (source_ended, source_end) = tokio::sync::oneshot::channel();
+    send(to, destination, Some(root), move |out| {
+        let copied = filter.copy_stream(bar.wrap_read(&mut reader), out);
+        let ended = reader.finish(copied);
+        let _ = source_ended.send(ended.clone());
+        ended
+    })
+    .await?;
+    // The receiver may take a stream that was cut between two files for a whole one.
+    source_end.await.context("reading the source")?
+}
+
 async fn download(files: &Files, source: &Path, destination: PathBuf, flags: &CopyFlags) -> Result<()> {
+    let root = archive::root_name(source).to_owned();
+    let filter = Filter::new(flags, &root)?;
     let shows_progress = !flags.quiet && rustix::termios::isatty(io::stderr());
     let size = if shows_progress {
         files.stat(source).await.ok().filter(|info| info.kind == FileKind::File).map(|info| info.size)
     } else {
         None
     };
-    let job = files.start(source, Kind::Pack(Pack { follow: flags.follow_link })).await?;
+    let mut reader = receive(files, source, flags).await?;
     let bar = progress_bar(size, flags);
-    let runtime = Handle::current();
-    let root = archive::root_name(source).to_owned();
     blocking(move || {
-        let mut reader = JobReader { job, runtime, unread: Bytes::new(), end: None };
-        let mut stream = bar.wrap_read(&mut reader);
-        let received = match destination == Path::new(STDIO_PATH) {
-            true => io::copy(&mut stream, &mut io::stdout())
-                .and_then(|_| io::stdout().flush())
-                .context("writing stdout"),
-            false => {
-                archive::unpack(&mut stream, &destination, Some(&root), Origin::Guest).map_err(from_failure)
-            }
-        };
-        // A failure in the guest explains one here, and only the guest's result shows that the tree was
-        // whole.
-        match reader.end {
-            Some(end) => end.and(received),
-            None => received.and_then(|()| reader.runtime.block_on(reader.job.finished())),
+        let stream = bar.wrap_read(&mut reader);
+        if destination == Path::new(STDIO_PATH) {
+            let copied = filter.copy_stream(stream, io::stdout());
+            return reader.finish(copied);
         }
+        let in_git_folder = OnceCell::new();
+        let keep = |name: &Path, is_dir| {
+            let is_kept = filter.keeps(name, is_dir);
+            if is_kept && name.iter().any(|part| part.eq_ignore_ascii_case(".git")) {
+                in_git_folder.get_or_init(|| name.to_owned());
+            }
+            is_kept
+        };
+        let received = archive::unpack_some(stream, &destination, Some(&root), Origin::Guest, keep);
+        let resolved = destination.canonicalize().unwrap_or_default();
+        let above = resolved.ancestors().find(|dir| is_git_folder(|name| dir.join(name).exists()));
+        if let Some(path) = in_git_folder.get().map(PathBuf::as_path).or(above) {
+            bar.suspend(|| warn_of_git_folder(path));
+        }
+        reader.finish(received.map_err(from_failure))
     })
     .await
 }
 
-struct JobWriter {
-    input: Input,
-    runtime: Handle,
-    refused: bool,
-}
-
-impl Write for JobWriter {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        self.runtime
-            .block_on(self.input.write(data))
-            .inspect_err(|_| self.refused = true)
-            .map_err(io::Error::other)?;
-        Ok(data.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-struct JobReader {
-    job: Job,
-    runtime: Handle,
-    unread: Bytes,
-    end: Option<Result<()>>,
-}
-
-impl Read for JobReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.unread.is_empty() && self.end.is_none() {
-            match self.runtime.block_on(self.job.next_data()) {
-                Ok(Some(data)) => self.unread = data,
-                end => self.end = Some(end.map(drop)),
-            }
-        }
-        let len = self.unread.len().min(buffer.len());
-        self.unread.copy_to_slice(&mut buffer[..len]);
-        Ok(len)
-    }
+fn warn_of_git_folder(path: &Path) {
+    print::note(format_args!(
+        "this wrote into a git folder ({}), whose hooks and config your git will run; check them before you use it. \
+         --exclude .git avoids that, and --workspace brings changes back safely",
+        text::line(path.as_os_str().as_bytes())
+    ));
 }

@@ -11,7 +11,7 @@ use crate::flags::{Cold, backend_name};
 use crate::supervisor::{self, RunSupervisor};
 use crate::{
     copy, doctor, egress, exec, forward, history, nodes, print, processes, sandboxes, secrets, serve,
-    snapshots, ssh, storage, templates,
+    snapshots, ssh, storage, templates, workspace,
 };
 
 /// Returns the exit code.
@@ -19,7 +19,7 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
     let restore = |cold: Cold| Restore { cold: cold.cold, backend: backend_name(backend), hold: false };
     match action {
         Action::Run { sandbox, exec, command } => {
-            return exec::run(sandboxes::options(sandbox, backend), exec, command).await;
+            return exec::run(sandboxes::options(sandbox, backend)?, exec, command).await;
         }
         Action::Exec { exec, restart: true, sandbox, command, .. } => {
             exec::start_service(&open(&sandbox).await?, exec, command).await?
@@ -37,6 +37,7 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
         Action::Kill { signal, process } => processes::kill(process, signal).await?,
         Action::Stats { format, sandbox } => processes::stats(&open(&sandbox).await?, format).await?,
         Action::Cp { flags, source, destination } => copy::copy(source, destination, flags).await?,
+        Action::Workspace(action) => workspace::manage(action).await?,
         Action::Forward { sandbox, ports } => forward::forward(&sandbox, ports).await?,
         Action::Completions { shell } => {
             let mut script = Vec::new();
@@ -44,12 +45,12 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
             print::line(String::from_utf8_lossy(&script));
         }
         Action::Create { sandbox, env } => {
-            sandboxes::create(sandboxes::options(sandbox, backend), env).await?
+            sandboxes::create(sandboxes::options(sandbox, backend)?, env).await?
         }
         Action::Mcp { sandbox, env, limits } => {
-            let mut options = sandboxes::options(sandbox, backend);
-            options.request.env.extend(env);
-            airlock_mcp::serve(|| Box::pin(connect()), options, limits).await?
+            let mut new = sandboxes::options(sandbox, backend)?;
+            new.options.request.env.extend(env);
+            airlock_mcp::serve(|| Box::pin(connect()), new, limits).await?
         }
         Action::Ls { format, quiet, label } => sandboxes::list(format, quiet, label).await?,
         Action::Inspect { format, sandbox } => sandboxes::inspect(sandbox, format).await?,

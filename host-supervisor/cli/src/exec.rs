@@ -3,16 +3,17 @@
 use std::ffi::OsString;
 
 use airlock_client::internal::reply_of;
-use airlock_client::{Command, Process, Sandbox, SandboxOptions};
+use airlock_client::{Command, Process, Sandbox};
 use airlock_common::error::{Result, error};
 use airlock_common::job;
 use airlock_protocol::guest::work;
 use airlock_protocol::host::SandboxRef;
+use airlock_workspace::NewSandbox;
 
 use crate::client::connect;
 use crate::flags::{ExecFlags, ProcessFlags};
 use crate::session::{Role, Session};
-use crate::{print, terminal};
+use crate::{print, terminal, workspace};
 
 fn command(flags: ExecFlags, argv: Vec<OsString>, detach: bool) -> Result<Command> {
     let ProcessFlags { user, workdir, env } = flags.process;
@@ -44,9 +45,12 @@ async fn template_command(sandbox: &Sandbox) -> Result<Vec<Vec<u8>>> {
     Ok(argv.into_iter().map(String::into_bytes).collect())
 }
 
-pub async fn run(options: SandboxOptions, flags: ExecFlags, argv: Vec<OsString>) -> Result<u8> {
+pub async fn run(mut new: NewSandbox, flags: ExecFlags, argv: Vec<OsString>) -> Result<u8> {
     let mut command = command(flags, argv, false)?;
-    let sandbox = connect().await?.create(options.ephemeral()).await?;
+    let client = connect().await?;
+    let has_workspace = new.workspace.is_some();
+    new.options = new.options.ephemeral();
+    let sandbox = new.create(&client).await?;
     let outcome = async {
         if command.request.argv.is_empty() {
             command.request.argv = template_command(&sandbox).await?;
@@ -54,11 +58,15 @@ pub async fn run(options: SandboxOptions, flags: ExecFlags, argv: Vec<OsString>)
         in_foreground(&sandbox, Role::Run, command).await
     }
     .await;
+    let kept = if has_workspace { workspace::keep_result(&client, &sandbox).await } else { Ok(()) };
     // If this fails, the supervisor still removes the sandbox when the CLI disconnects.
     if let Ok(removed) = reply_of(sandbox.api().remove(SandboxRef { sandbox: sandbox.id().into() }).await) {
         crate::egress::note_blocked(&removed);
     }
-    outcome
+    if has_workspace {
+        let _ = workspace::workspaces()?.collect_garbage(&client).await;
+    }
+    outcome.and_then(|code| kept.map(|()| code))
 }
 
 pub async fn exec(sandbox: &Sandbox, flags: ExecFlags, argv: Vec<OsString>, detach: bool) -> Result<u8> {

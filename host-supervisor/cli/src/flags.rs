@@ -9,6 +9,7 @@ use airlock_protocol::host;
 use clap::{Args, ValueEnum};
 
 use crate::egress_flags::EgressFlags;
+use crate::workspace_flags::WorkspaceFlags;
 
 #[derive(Args)]
 pub struct Cold {
@@ -32,6 +33,8 @@ pub struct SandboxFlags {
     /// A name that works wherever the id does
     #[arg(long)]
     pub name: Option<String>,
+    #[command(flatten)]
+    pub workspace: WorkspaceFlags,
     #[command(flatten)]
     pub size: SizeFlags,
     /// Remove the sandbox after this long
@@ -142,6 +145,9 @@ pub struct CopyFlags {
     /// If the source is a link, copy what it points to
     #[arg(short = 'L', long)]
     pub follow_link: bool,
+    /// Leave out these files. The pattern is as in .gitignore, and starts at the source
+    #[arg(long, value_name = "GLOB")]
+    pub exclude: Vec<String>,
     /// Show no progress bar
     #[arg(short, long)]
     pub quiet: bool,

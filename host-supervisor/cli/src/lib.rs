@@ -26,6 +26,8 @@ mod storage;
 mod supervisor;
 mod templates;
 mod terminal;
+mod workspace;
+mod workspace_flags;
 
 use std::process::ExitCode;
 

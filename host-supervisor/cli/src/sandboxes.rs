@@ -6,13 +6,15 @@ use airlock_common::config::BackendChoice;
 use airlock_common::error::Result;
 use airlock_common::units;
 use airlock_protocol::host::{self, CreateRequest};
+use airlock_workspace::NewSandbox;
 use serde_json::{Value, json};
 
 use crate::client::connect;
 use crate::flags::{Format, KeyValue, SandboxFlags, backend_name};
 use crate::print;
+use crate::workspace::workspaces;
 
-pub fn options(flags: SandboxFlags, backend: Option<BackendChoice>) -> SandboxOptions {
+pub fn options(flags: SandboxFlags, backend: Option<BackendChoice>) -> Result<NewSandbox> {
     let request = CreateRequest {
         template: flags.template.unwrap_or_default(),
         name: flags.name.unwrap_or_default(),
@@ -33,12 +35,18 @@ pub fn options(flags: SandboxFlags, backend: Option<BackendChoice>) -> SandboxOp
         trace_commands: flags.trace_commands,
         ..CreateRequest::default()
     };
-    SandboxOptions { request }
+    let workspace = flags.workspace.into_request()?;
+    Ok(NewSandbox {
+        options: SandboxOptions { request },
+        workspace,
+        workspaces: workspaces()?,
+        note: |line| print::note(line),
+    })
 }
 
-pub async fn create(mut options: SandboxOptions, env: Vec<KeyValue>) -> Result<()> {
-    options.request.env.extend(env);
-    print::line(connect().await?.create(options).await?.id());
+pub async fn create(mut new: NewSandbox, env: Vec<KeyValue>) -> Result<()> {
+    new.options.request.env.extend(env);
+    print::line(new.create(&connect().await?).await?.id());
     Ok(())
 }
 
@@ -99,7 +107,7 @@ pub async fn list(format: Format, quiet: bool, labels: Vec<String>) -> Result<()
             [
                 s.id,
                 s.name,
-                s.state,
+                if s.held && s.state == "running" { "held".into() } else { s.state },
                 s.template,
                 s.cpus.to_string(),
                 units::size(s.memory_bytes),

@@ -24,6 +24,7 @@ mod connection;
 pub mod daemon;
 mod file_info;
 mod files;
+mod job_io;
 mod options;
 mod paths;
 mod process;
@@ -44,5 +45,6 @@ pub use self::sandbox::Sandbox;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::connection::{Connection, reply_of};
+    pub use crate::job_io::{JobReader, JobWriter};
     pub use crate::paths::{absolute_reference, docker_config};
 }

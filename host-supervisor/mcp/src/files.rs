@@ -18,8 +18,8 @@ async fn locate(session: &Session, sandbox: &Option<String>, path: &str) -> Resu
     if path.is_empty() {
         return Err(error!(Invalid, "path is empty; name a file"));
     }
-    let files = session.find(sandbox).await?.sandbox.files().user(session.template.user.clone());
-    Ok((files, Path::new(&session.template.workdir).join(path)))
+    let files = session.find(sandbox).await?.sandbox.files().user(session.user.clone());
+    Ok((files, Path::new(&session.workdir).join(path)))
 }
 
 pub async fn read(session: &Session, read: Read) -> Result<String> {

@@ -9,6 +9,7 @@ mod server;
 mod session;
 mod timeout;
 mod tools;
+mod workspace;
 
 pub use self::limits::Limits;
 pub use self::server::{Connect, serve};

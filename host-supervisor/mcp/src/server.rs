@@ -3,48 +3,64 @@
 use std::pin::Pin;
 use std::sync::Arc;
 
-use airlock_client::{Client, SandboxOptions};
+use airlock_client::Client;
 use airlock_common::error::{Context, Result};
+use airlock_workspace::NewSandbox;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
     PaginatedRequestParams, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::{RequestContext, ServerInitializeError};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Mutex;
 
 use crate::limits::Limits;
 use crate::session::{Session, comma_list};
 use crate::tools::{self, Call, Checkpoint, Fork, Remove, Rollback};
-use crate::{commands, files};
+use crate::{commands, files, workspace};
 
 /// Reaches the supervisor, and starts it if need be.
 pub type Connect = fn() -> Pin<Box<dyn Future<Output = Result<Client>> + Send>>;
 
 struct Server {
     connect: Connect,
-    options: SandboxOptions,
+    new: NewSandbox,
     limits: Limits,
     /// The session is made at the first call, and again after its sandbox has gone.
     session: Mutex<Option<Arc<Session>>>,
 }
 
 /// Serves until stdin ends. The supervisor removes all that was made once this process hangs up.
-pub fn serve(
-    connect: Connect,
-    options: SandboxOptions,
-    limits: Limits,
-) -> Pin<Box<dyn Future<Output = Result<()>>>> {
+pub fn serve(connect: Connect, new: NewSandbox, limits: Limits) -> Pin<Box<dyn Future<Output = Result<()>>>> {
     // An `async fn` is compiled in the crate that polls it, and the caller's is slower to build.
-    Box::pin(serve_stdio(Server { connect, options, limits, session: Mutex::default() }))
+    Box::pin(serve_stdio(Server { connect, new, limits, session: Mutex::default() }))
 }
 
 async fn serve_stdio(server: Server) -> Result<()> {
+    let server = Arc::new(server);
+    let ending = server.clone();
     match server.serve((tokio::io::stdin(), tokio::io::stdout())).await {
         Err(ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         started => {
             let running = started.context("stdin is not an MCP client")?;
-            running.waiting().await.map(drop).context("serving MCP")
+            if ending.new.workspace.is_none() {
+                return running.waiting().await.map(drop).context("serving MCP");
+            }
+            // A client may stop its server by a signal, and the work in the workspace must not go with it.
+            let watch = |kind| signal(kind).context("watching for signals");
+            let (mut terminate, mut interrupt) =
+                (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
+            let served = tokio::select! {
+                served = running.waiting() => served.map(drop).context("serving MCP"),
+                _ = terminate.recv() => Ok(()),
+                _ = interrupt.recv() => Ok(()),
+            };
+            let session = ending.session.try_lock().ok().and_then(|session| session.clone());
+            if let Some(session) = session {
+                session.keep_workspace().await?;
+            }
+            served
         }
     }
 }
@@ -55,7 +71,7 @@ impl Server {
         if let Some(session) = &*slot {
             return Ok(session.clone());
         }
-        let session = Session::open((self.connect)().await?, self.options.clone(), self.limits).await;
+        let session = Session::open((self.connect)().await?, self.new.clone(), self.limits).await;
         Ok(slot.insert(session.context("the sandbox was not made")?.into()).clone())
     }
 
@@ -78,14 +94,21 @@ impl Server {
     }
 
     fn instructions(&self) -> String {
-        let egress = self.options.request.egress.clone().unwrap_or_default();
+        let egress = self.new.options.request.egress.clone().unwrap_or_default();
+        let workspace = self.new.workspace.as_ref().map(|workspace| {
+            format!(
+                " A copy of the user's project is in {}, where commands start.",
+                workspace.guest_dir.display()
+            )
+        });
         format!(
             "These tools work in a Linux microVM that keeps its files and processes until this server ends. \
              Take a checkpoint before a risky step, and fork to try several ways at once. \
              The network is shut, except for these rules: {}; and for the hosts of these secrets, which are \
-             added to requests outside the VM: {}. No tool can change that.",
+             added to requests outside the VM: {}. No tool can change that.{}",
             comma_list(egress.allow.iter()),
-            comma_list(egress.secrets.iter())
+            comma_list(egress.secrets.iter()),
+            workspace.unwrap_or_default()
         )
     }
 }
@@ -102,7 +125,7 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(tools::all()))
+        Ok(ListToolsResult::with_all_items(tools::all(self.new.workspace.is_some())))
     }
 
     async fn call_tool(
@@ -111,7 +134,7 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let name = request.name;
-        if !tools::all().iter().any(|tool| tool.name == name) {
+        if !tools::all(self.new.workspace.is_some()).iter().any(|tool| tool.name == name) {
             return Err(ErrorData::invalid_params(format!("no tool {name:?}; tools/list names them"), None));
         }
         // Other failures are results, since those are what the model gets to read.
@@ -134,6 +157,7 @@ async fn dispatch(call: Call, session: &Session, cancelled: impl Future<Output =
         Call::ReadFile(read) => files::read(session, read).await,
         Call::WriteFile(write) => files::write(session, write).await,
         Call::EditFile(edit) => files::edit(session, edit).await,
+        Call::WorkspaceDiff(diff) => workspace::diff(session, diff).await,
         Call::Checkpoint(Checkpoint { sandbox }) => session.checkpoint(&sandbox).await,
         Call::Rollback(Rollback { checkpoint, sandbox }) => session.rollback(&sandbox, &checkpoint).await,
         Call::Fork(Fork { count, sandbox }) => session.fork(&sandbox, count.map_or(1, u32::from)).await,

@@ -5,19 +5,23 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use airlock_client::internal::reply_of;
-use airlock_client::{Client, Sandbox, SandboxOptions};
+use airlock_client::{Client, Sandbox};
 use airlock_common::error::{Error, ErrorKind, Result, error};
+use airlock_common::task::blocking;
 use airlock_common::text;
 use airlock_protocol::guest::Empty;
-use airlock_protocol::host::{CheckpointRequest, ForkRequest, SandboxRef, Template};
+use airlock_protocol::host::{CheckpointRequest, ForkRequest, SandboxRef};
+use airlock_workspace::{Guest, NewSandbox, Workspaces};
 use tokio::sync::Mutex;
 
 use crate::limits::Limits;
 
 pub struct Session {
     pub limits: Limits,
-    /// File tools take its user and its working folder, as commands do.
-    pub template: Template,
+    /// File tools take the image's user and the working folder, as commands do.
+    pub user: String,
+    pub workdir: String,
+    pub workspaces: Workspaces,
     /// This is held across a write, or an edit's read and write, since a client may send several at once.
     pub write_lock: Mutex<()>,
     client: Client,
@@ -53,19 +57,33 @@ fn ignore_not_found(outcome: Result<()>) -> Result<()> {
 }
 
 impl Session {
-    pub async fn open(client: Client, options: SandboxOptions, limits: Limits) -> Result<Self> {
-        let main = client.create(options.ephemeral()).await?;
-        let name = reply_of(client.api().inspect(SandboxRef { sandbox: main.id().into() }).await)?.template;
+    pub async fn open(client: Client, mut new: NewSandbox, limits: Limits) -> Result<Self> {
+        let workspaces = new.workspaces.clone();
+        new.options = new.options.ephemeral();
+        let main = new.create(&client).await?;
+        let about = reply_of(client.api().inspect(SandboxRef { sandbox: main.id().into() }).await)?;
+        // A supervisor from before `workdir` gives these only for the template.
         let templates = reply_of(client.api().list_templates(Empty {}).await)?.templates;
+        let template =
+            templates.into_iter().find(|template| template.name == about.template).unwrap_or_default();
         Ok(Self {
             limits,
-            template: templates.into_iter().find(|template| template.name == name).unwrap_or_default(),
+            user: template.user,
+            workdir: if about.workdir.is_empty() { template.workdir } else { about.workdir },
+            workspaces,
             write_lock: Mutex::default(),
             client,
             main: tracked(main),
             forks: Mutex::default(),
             checkpoints: Mutex::default(),
         })
+    }
+
+    /// Keeps the main sandbox's changes, for the user to apply after the server has ended.
+    pub async fn keep_workspace(&self) -> Result<()> {
+        let guest = Guest::new(self.main.sandbox.clone()).await?;
+        let workspaces = self.workspaces.clone();
+        blocking(move || workspaces.keep(&guest).map(drop)).await
     }
 
     /// The main sandbox can go by its `--ttl`, by an `airlock rm`, or with the supervisor.

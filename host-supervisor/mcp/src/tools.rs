@@ -16,18 +16,23 @@ pub enum Call {
     ReadFile(Read),
     WriteFile(Write),
     EditFile(Edit),
+    WorkspaceDiff(Diff),
     Checkpoint(Checkpoint),
     Rollback(Rollback),
     Fork(Fork),
     Remove(Remove),
 }
 
-pub fn all() -> Vec<Tool> {
+pub fn all(has_workspace: bool) -> Vec<Tool> {
     fn tool<T: JsonSchema + 'static>(name: &'static str, description: &'static str) -> Tool {
         Tool::new(name, description, JsonObject::new()).with_input_schema::<T>()
     }
     let non_destructive = || ToolAnnotations::new().destructive(false);
-    vec![
+    let diff = tool::<Diff>(
+        "workspace_diff",
+        "Show as a patch what has changed in the workspace since the user sent it. Only the user can apply it.",
+    );
+    let mut tools = vec![
         tool::<Run>(
             "run_command",
             "Run a shell command in the sandbox, with no stdin. Gives stdout and stderr together, then the \
@@ -58,7 +63,9 @@ pub fn all() -> Vec<Tool> {
         )
         .annotate(non_destructive()),
         tool::<Remove>("remove", "Remove a fork or a checkpoint."),
-    ]
+    ];
+    tools.extend(has_workspace.then(|| diff.annotate(ToolAnnotations::new().read_only(true))));
+    tools
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -124,6 +131,13 @@ pub struct Edit {
     pub old_text: String,
     /// What takes its place.
     pub new_text: String,
+    /// A fork's id. Default: the main sandbox.
+    pub sandbox: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Diff {
     /// A fork's id. Default: the main sandbox.
     pub sandbox: Option<String>,
 }

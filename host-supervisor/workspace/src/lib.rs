@@ -1,1 +1,76 @@
 //! Sends a project into a sandbox, and merges the result back.
+//!
+//! The host keeps what it sent as a commit, the *base*, in a private repository: the *store*. The guest's agent
+//! reports which files differ, and the host reads those into a second commit, the *result*. A patch is the
+//! difference of the two, and `apply` is git's three-way merge of the result with the project as it is now.
+//!
+//! ```text
+//!  project --send--> base ----------------+
+//!     |                \--(guest)--> result --merge--> project
+//!     +------------------------> project now --+
+//! ```
+//!
+//! The host's git only ever opens the project and the store. Of a guest it sees nothing but the paths and
+//! contents that `select` has passed. All of this blocks, so callers run it off their async threads.
+
+mod apply;
+#[cfg(test)]
+mod apply_tests;
+mod autorun;
+mod branch;
+mod checkout;
+mod collect;
+mod create;
+mod credentials;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
+mod git;
+mod guest;
+mod history;
+mod ignores;
+mod import;
+mod merge;
+mod patch;
+mod paths;
+mod project;
+mod select;
+mod send;
+mod store;
+mod sync;
+mod workspace;
+
+pub use self::collect::Outcome;
+pub use self::create::NewSandbox;
+pub use self::guest::Guest;
+pub use self::ignores::Globs;
+pub use self::patch::{Comparison, FileStat, PatchStyle, Summary};
+pub use self::paths::is_git_folder;
+pub use self::send::Request;
+pub use self::workspace::Workspaces;
+
+/// Says something about one path, such as why it was left out. Both parts are safe to print.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Remark {
+    pub path: String,
+    pub reason: String,
+}
+
+impl Remark {
+    fn new(path: &[u8], reason: impl Into<String>) -> Self {
+        Self { path: airlock_common::text::line(path), reason: reason.into() }
+    }
+
+    /// Returns a few of the remarks, each on an indented line of its own.
+    pub fn list(all: &[Self]) -> String {
+        const MAX_LINES: usize = 20;
+        let mut lines: String = all
+            .iter()
+            .take(MAX_LINES)
+            .map(|remark| format!("\n  {}: {}", remark.path, remark.reason))
+            .collect();
+        if all.len() > MAX_LINES {
+            lines += &format!("\n  and {} more", all.len() - MAX_LINES);
+        }
+        lines
+    }
+}

@@ -8,6 +8,8 @@ use tar::{Archive, Entry};
 use crate::Describe;
 use crate::guest::Failure;
 
+pub(super) const MAX_HEADER_SIZE: u64 = 1 << 20;
+
 /// Visits the entries of an untrusted tar stream. The tar crate reads long names and sparse maps into
 /// memory whatever their size, so the bytes between two entries are limited to `max_header_size`.
 pub fn each_entry<R: Read>(

@@ -15,6 +15,9 @@ use crate::guest::Failure;
 
 const BLOCK_SIZE: u64 = 512;
 
+/// This gets an entry's name, and whether it is a directory. A directory that it refuses is not entered.
+type Keep<'a> = &'a dyn Fn(&Path, bool) -> bool;
+
 /// Returns the name of the first entry when `source` is packed. "." means only a directory's contents.
 pub fn root_name(source: &Path) -> &OsStr {
     let contents_only = source.as_os_str().as_bytes().ends_with(b"/.");
@@ -25,12 +28,16 @@ pub fn root_name(source: &Path) -> &OsStr {
 fn walk(
     source: &Path,
     follow: bool,
+    keep: Keep<'_>,
     mut visit: impl FnMut(&Path, &Path, &Metadata) -> io::Result<()>,
 ) -> Result<(), Failure> {
     let mut pending = vec![(source.to_owned(), PathBuf::from(root_name(source)), follow)];
     while let Some((path, name, follow)) = pending.pop() {
         let mut step = || {
             let metadata = if follow { fs::metadata(&path) } else { fs::symlink_metadata(&path) }?;
+            if !keep(&name, metadata.is_dir()) {
+                return Ok(());
+            }
             visit(&path, &name, &metadata)?;
             if metadata.is_dir() {
                 let mut children = fs::read_dir(&path)?
@@ -48,9 +55,9 @@ fn walk(
 }
 
 /// Estimates how many bytes [`pack`] will write.
-pub fn packed_size(source: &Path, follow: bool) -> Result<u64, Failure> {
+pub fn packed_size(source: &Path, follow: bool, keep: Keep<'_>) -> Result<u64, Failure> {
     let mut size = 2 * BLOCK_SIZE;
-    walk(source, follow, |_, _, metadata| {
+    walk(source, follow, keep, |_, _, metadata| {
         size += BLOCK_SIZE + if metadata.is_file() { metadata.len().next_multiple_of(BLOCK_SIZE) } else { 0 };
         Ok(())
     })?;
@@ -58,10 +65,10 @@ pub fn packed_size(source: &Path, follow: bool) -> Result<u64, Failure> {
 }
 
 /// Sockets and devices are left out. After an error the stream is incomplete, and must be discarded.
-pub fn pack(source: &Path, follow: bool, out: &mut impl Write) -> Result<(), Failure> {
+pub fn pack(source: &Path, follow: bool, keep: Keep<'_>, out: &mut impl Write) -> Result<(), Failure> {
     let mut archive = Builder::new(out);
     let mut hard_links: HashMap<(u64, u64), PathBuf> = HashMap::new();
-    let walked = walk(source, follow, |path, name, metadata| {
+    let walked = walk(source, follow, keep, |path, name, metadata| {
         let mut header = Header::new_gnu();
         header.set_metadata(metadata);
         header.set_mode(metadata.mode() & 0o7777);
@@ -78,12 +85,7 @@ pub fn pack(source: &Path, follow: bool, out: &mut impl Write) -> Result<(), Fai
             }
             archive.append_data(&mut header, name, ExactReader(File::open(path)?.take(metadata.len())))
         } else if kind.is_symlink() {
-            let target = fs::read_link(path)?;
-            // The literal form keeps "./" and "//", but has room only for a short target.
-            match header.set_link_name_literal(target.as_os_str().as_bytes()) {
-                Ok(()) => archive.append_data(&mut header, name, io::empty()),
-                Err(_) => archive.append_link(&mut header, name, target),
-            }
+            append_link(&mut archive, &mut header, name, &fs::read_link(path)?)
         } else if kind.is_dir() || kind.is_fifo() {
             archive.append_data(&mut header, name, io::empty())
         } else {
@@ -96,6 +98,20 @@ pub fn pack(source: &Path, follow: bool, out: &mut impl Write) -> Result<(), Fai
         return walked;
     }
     archive.into_inner().and_then(Write::flush).describe("sending the tree")
+}
+
+/// Appends a link whose header has its type.
+pub fn append_link(
+    archive: &mut Builder<impl Write>,
+    header: &mut Header,
+    name: &Path,
+    target: &Path,
+) -> io::Result<()> {
+    // The literal form keeps "./" and "//", but has room only for a short target.
+    match header.set_link_name_literal(target.as_os_str().as_bytes()) {
+        Ok(()) => archive.append_data(header, name, io::empty()),
+        Err(_) => archive.append_link(header, name, target),
+    }
 }
 
 /// The header has promised a size, so a file that shrinks meanwhile is an error.

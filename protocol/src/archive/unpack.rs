@@ -11,12 +11,11 @@ use rustix::fs::{self as at, AtFlags, FileType, Mode, OFlags, ResolveFlags, Time
 use rustix::io::Errno;
 use tar::{Entry, EntryType};
 
-use super::entries::each_entry;
+use super::entries::{MAX_HEADER_SIZE, each_entry};
 use super::replace::replace_file;
 use crate::guest::Failure;
 use crate::{CHUNK, Describe};
 
-const MAX_HEADER_SIZE: u64 = 1 << 20;
 const DIR_FLAGS: OFlags = OFlags::DIRECTORY.union(OFlags::CLOEXEC);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,9 +38,23 @@ pub fn unpack(
     root: Option<&OsStr>,
     origin: Origin,
 ) -> Result<(), Failure> {
+    unpack_some(input, destination, root, origin, |_, _| true)
+}
+
+/// As [`unpack`], for the entries that `keep` wants. It gets each one's name, and whether it is a directory.
+pub fn unpack_some(
+    input: impl Read,
+    destination: &Path,
+    root: Option<&OsStr>,
+    origin: Origin,
+    keep: impl Fn(&Path, bool) -> bool,
+) -> Result<(), Failure> {
     let mut unpacker = Unpacker::open(destination, root, origin).describe(destination.display())?;
     each_entry(input, MAX_HEADER_SIZE, |entry| {
         let name = PathBuf::from(OsStr::from_bytes(&entry.path_bytes()));
+        if !keep(&name, entry.header().entry_type().is_dir()) {
+            return Ok(());
+        }
         unpacker.add(&name, entry).describe(format_args!(
             "copying {} to {}",
             name.display(),

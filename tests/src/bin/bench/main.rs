@@ -11,10 +11,11 @@ mod report;
 mod scale;
 mod snapshots;
 mod storage;
+mod workspace;
 
 use airlock_tests::{Home, backend, on_firecracker};
 
-const BENCHMARKS: [(&str, fn()); 16] = [
+const BENCHMARKS: [(&str, fn()); 17] = [
     ("create-cold", create::beside_a_cold_boot),
     ("create-pool", create::from_the_pool),
     ("create-restore", create::beside_the_bare_vmm),
@@ -31,6 +32,7 @@ const BENCHMARKS: [(&str, fn()); 16] = [
     ("snapshots-series", storage::series),
     ("snapshots-io", storage::io),
     ("snapshots-depth", snapshots::depth),
+    ("workspace", workspace::bench),
 ];
 
 fn main() {

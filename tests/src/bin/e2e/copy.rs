@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(a_tree_keeps_its_modes_times_and_links_both_ways).short(),
         test!(destinations_follow_dockers_rules_both_ways),
+        test!(sandboxes_copy_to_each_other_and_excluded_files_stay_behind),
         test!(odd_names_round_trip),
         test!(tar_streams_go_in_and_out_and_a_cut_one_changes_nothing),
         test!(the_copying_user_owns_the_files_and_needs_permission),
@@ -76,7 +77,26 @@ fn destinations_follow_dockers_rules_both_ways() {
         "file\n./flat/in:2\n./followed:1\n./fresh/in:2\n./into/dir/in:2\n./into/file:1\n./new:1\n./old:1";
     assert_eq!([sandbox.sh(describe), host.sh(describe)], [wanted; 2]);
     host.inside(sandbox.cp("from to")).fails(125, "");
-    sandbox.cp("@from @to").fails(125, "");
+}
+
+fn sandboxes_copy_to_each_other_and_excluded_files_stay_behind() {
+    let [one, other] = [(); 2].map(|()| Sandbox::create(""));
+    let host = Folder::with(
+        "mkdir -p app/.git app/src app/cache; cd app; touch .git/config .env src/a src/a.o cache/b; ln -s src/a link",
+    );
+    let list = |folder: &str| format!("cd {folder}; find ! -type d | LC_ALL=C sort | xargs");
+    host.inside(one.cp("--exclude .env --exclude /cache app @/app")).ok();
+    assert_eq!(one.sh(&list("/app")), "./.git/config ./link ./src/a ./src/a.o");
+    one.cp(&format!("--exclude *.o @/app {}:/copy", other.id)).ok();
+    assert_eq!(other.sh(&list("/copy")), "./.git/config ./link ./src/a");
+    one.cp(&format!("@/missing {}:/copy", other.id)).fails(125, "/missing: No such file");
+
+    assert_eq!(host.inside(other.cp("--exclude .git @/copy safe")).fails(0, "").stderr, "");
+    assert_eq!(host.sh(&list("safe")), "./link ./src/a");
+    host.inside(other.cp("@/copy whole")).fails(0, "wrote into a git folder (copy/.git)");
+    host.sh("git init -q --bare bare");
+    host.inside(other.cp("@/copy/src/a bare/hooks")).fails(0, "wrote into a git folder");
+    other.cp("- @/missing").input(tar_of("file", b"text")).fails(125, "the sandbox has no folder /missing");
 }
 
 fn odd_names_round_trip() {

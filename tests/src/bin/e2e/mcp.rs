@@ -1,13 +1,16 @@
 //! `airlock mcp`, spoken to as a client would.
 
-use airlock_tests::{Home, Running, eventually, signal};
+use airlock_tests::{Folder, Home, Running, eventually, signal};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
-    vec![test!(a_client_works_only_in_what_it_made_and_leaves_nothing)]
+    vec![
+        test!(a_client_works_only_in_what_it_made_and_leaves_nothing),
+        test!(a_client_sees_its_diff_and_only_the_user_applies_it),
+    ]
 }
 
 struct Mcp {
@@ -115,4 +118,23 @@ fn a_client_works_only_in_what_it_made_and_leaves_nothing() {
     eventually("the removal of all that the server made", || {
         home.airlock("ls -q").ok() == other && home.airlock("snapshot ls -q").ok() == kept
     });
+}
+
+fn a_client_sees_its_diff_and_only_the_user_applies_it() {
+    let host = Folder::with("echo old >file");
+    let home = Home::shared();
+    let mut mcp = Mcp::start(&home, &format!("--name mcp-work --workspace {}", host.join("").display()));
+    mcp.ask("tools/list", json!({}));
+    let tools = mcp.result()["tools"].take();
+    let names: Vec<_> = tools.as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap()).collect();
+    assert!(!names.iter().any(|name| name.contains("apply") || name.contains("egress")), "{names:?}");
+    mcp.ok("edit_file", json!({"path": "file", "old_text": "old", "new_text": "new"}));
+    let diff = mcp.ok("workspace_diff", json!({}));
+    assert!(diff.starts_with("1 file changed, +1 -1.") && diff.ends_with("\n-old\n+new\n"), "{diff}");
+
+    signal(mcp.server.pid(), Signal::TERM);
+    eventually("the sandbox's end", || home.airlock("inspect mcp-work").run().code != 0);
+    assert_eq!(host.sh("cat file"), "old");
+    home.airlock("workspace apply mcp-work").ok();
+    assert_eq!(host.sh("cat file"), "new");
 }
