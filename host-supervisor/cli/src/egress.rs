@@ -2,7 +2,7 @@
 
 use airlock_client::internal::reply_of;
 use airlock_common::error::{Result, error, from_status};
-use airlock_common::units;
+use airlock_common::{api_level, units};
 use airlock_protocol::host::{self, EgressEntry};
 use clap::Subcommand;
 use serde_json::{Value, json};
@@ -18,6 +18,9 @@ pub enum EgressAction {
     Set {
         #[command(flatten)]
         flags: EgressFlags,
+        /// Take a checkpoint whenever a request that matches this goes out
+        #[arg(long, value_name = "RULE")]
+        checkpoint_on: Vec<String>,
         /// Also empty the lists that are not given
         #[arg(long)]
         clear: bool,
@@ -43,15 +46,17 @@ pub enum EgressAction {
 pub async fn manage(action: EgressAction) -> Result<()> {
     let mut api = connect().await?.api();
     match action {
-        EgressAction::Set { flags, clear, sandbox } => {
-            let egress = Some(flags.into_message());
+        EgressAction::Set { flags, checkpoint_on, clear, sandbox } => {
+            let level = (!checkpoint_on.is_empty()).then_some(2);
+            let egress = Some(host::Egress { checkpoint_on, ..flags.into_message() });
             if !clear && egress == Some(host::Egress::default()) {
                 return Err(error!(
                     Invalid,
                     "there is nothing to set; give --allow, --deny or --secret, or --clear to shut it all"
                 ));
             }
-            reply_of(api.set_egress(host::SetEgressRequest { sandbox, egress, clear, add: false }).await)?;
+            let request = host::SetEgressRequest { sandbox, egress, clear, add: false };
+            reply_of(api.set_egress(api_level::request(request, level)).await)?;
         }
         EgressAction::Log { format, follow, sandbox } => {
             let mut entries = reply_of(api.egress_log(host::EgressLogRequest { sandbox, follow }).await)?;

@@ -76,6 +76,7 @@ pub async fn manage(action: SecretAction) -> Result<u8> {
                 header: header.unwrap_or_default(),
                 basic_user: basic,
                 source,
+                ..SetSecretRequest::default()
             };
             print::line(reply_of(connect().await?.api().set_secret(request).await)?.name);
         }

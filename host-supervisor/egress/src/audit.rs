@@ -22,6 +22,8 @@ pub const ALLOWED: &str = "allowed";
 pub const DENIED: &str = "denied";
 pub const FAILED: &str = "failed";
 
+pub type Observer = Arc<dyn Fn(&Entry) + Send + Sync>;
+
 pub struct Audit(Mutex<State>);
 
 #[derive(Default)]
@@ -31,6 +33,7 @@ struct State {
     /// This holds the newer file and its length, once there is an entry.
     file: Option<(File, u64)>,
     followers: Option<broadcast::Sender<Arc<Entry>>>,
+    observer: Option<Observer>,
     blocked: Vec<String>,
     forbidden: Option<String>,
 }
@@ -82,6 +85,13 @@ impl Audit {
         state.folder = None;
         state.file = None;
         state.followers = None;
+        state.observer = None;
+    }
+
+    /// The observer sees each entry from now until [`Self::close`]. It runs on the network's tasks, with no lock
+    /// held, and must not block.
+    pub fn set_observer(&self, observer: Observer) {
+        lock(&self.0).observer = Some(observer);
     }
 
     pub fn record(&self, mut entry: Entry) {
@@ -103,7 +113,13 @@ impl Audit {
         }
         // A full disk costs entries, and does not stop the sandbox.
         let _ = state.append(&entry);
-        state.followers.take_if(|followers| followers.send(Arc::new(entry)).is_err());
+        let entry = Arc::new(entry);
+        state.followers.take_if(|followers| followers.send(entry.clone()).is_err());
+        let observer = state.observer.clone();
+        drop(state);
+        if let Some(observer) = observer {
+            observer(&entry);
+        }
     }
 
     /// Returns the first few rules that would have allowed what the guest was refused.

@@ -23,12 +23,11 @@ impl EffectivePolicy {
         let mut secrets = Vec::new();
         if let Ok(deny) = settings.rules(&rules.deny, ALL_PORTS) {
             policy.deny = deny;
-            policy.allow = rules
-                .allow
-                .chunks(1)
-                .filter_map(|rule| settings.rules(rule, WEB_PORTS).ok())
-                .flatten()
-                .collect();
+            let known = |texts: &[String]| {
+                texts.chunks(1).filter_map(|rule| settings.rules(rule, WEB_PORTS).ok()).flatten().collect()
+            };
+            policy.allow = known(&rules.allow);
+            policy.checkpoint_on = known(&rules.checkpoint_on);
             secrets.extend(rules.secrets.iter().filter_map(|name| registry.find(owner, name).ok()));
             secrets
                 .extend(rules.headers.iter().filter_map(|rule| registry.as_secret(rule).ok().map(Arc::new)));

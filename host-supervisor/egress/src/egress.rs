@@ -1,6 +1,7 @@
 //! One sandbox's rules and audit log, which outlast its VMs.
 
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
 use airlock_common::OPERATOR;
@@ -15,18 +16,36 @@ use crate::rules::{Rules, RulesUpdate};
 /// A policy stays valid until the gateway's revision differs from this one.
 type CachedPolicy = (u64, Arc<EffectivePolicy>);
 
+/// The argument is an escaped "METHOD host/path". The future is dropped if the guest hangs up.
+pub type RequestHook = Arc<dyn Fn(String) -> Pin<Box<dyn Future<Output = ()> + Send>> + Send + Sync>;
+
 pub struct Egress {
     pub audit: Audit,
     pub(crate) gateway: Arc<Gateway>,
     owner: String,
     rules: Mutex<(Rules, Option<CachedPolicy>)>,
+    request_hook: Mutex<Option<RequestHook>>,
 }
 
 impl Egress {
     /// The log is kept in `folder`.
     pub fn new(gateway: &Arc<Gateway>, owner: &str, rules: Rules, folder: PathBuf) -> Arc<Self> {
-        let rules = Mutex::new((rules, None));
-        Arc::new(Self { audit: Audit::new(folder), gateway: gateway.clone(), owner: owner.into(), rules })
+        Arc::new(Self {
+            audit: Audit::new(folder),
+            gateway: gateway.clone(),
+            owner: owner.into(),
+            rules: Mutex::new((rules, None)),
+            request_hook: Mutex::default(),
+        })
+    }
+
+    /// Each allowed request that matches [`Rules::checkpoint_on`] waits for the hook before any of it is sent.
+    pub fn set_request_hook(&self, hook: RequestHook) {
+        *lock(&self.request_hook) = Some(hook);
+    }
+
+    pub(crate) fn request_hook(&self) -> Option<RequestHook> {
+        lock(&self.request_hook).clone()
     }
 
     /// Returns the CA that the guest must trust, as PEM.
@@ -43,6 +62,7 @@ impl Egress {
             (&mut rules.allow, given.allow),
             (&mut rules.deny, given.deny),
             (&mut rules.secrets, given.secrets),
+            (&mut rules.checkpoint_on, given.checkpoint_on),
         ] {
             if clear || !given.is_empty() {
                 *list = given;

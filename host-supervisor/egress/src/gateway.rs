@@ -77,7 +77,7 @@ impl Gateway {
 
     /// Fails if the rules are invalid, or if the config has an error.
     pub fn check(&self, owner: &str, rules: &Rules) -> Result<()> {
-        if rules.allow.len() + rules.deny.len() + rules.secrets.len() + rules.headers.len() > MAX_RULES {
+        if rules.count() > MAX_RULES {
             return Err(error!(Invalid, "a sandbox takes up to {MAX_RULES} rules; use wildcards or ranges"));
         }
         let mut loaded = lock(&self.loaded);
@@ -89,6 +89,7 @@ impl Gateway {
         loaded.error.clone().map_or(Ok(()), Err)?;
         loaded.settings.rules(&rules.allow, WEB_PORTS)?;
         loaded.settings.rules(&rules.deny, ALL_PORTS)?;
+        loaded.settings.rules(&rules.checkpoint_on, WEB_PORTS)?;
         rules.secrets.iter().try_for_each(|name| self.secrets.find(owner, name).map(drop))
     }
 

@@ -17,6 +17,7 @@ mod flow;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gateway;
+mod http_client;
 mod inspect;
 pub mod names;
 mod network;
@@ -33,7 +34,7 @@ mod suggest;
 mod tcp;
 mod upstream;
 
-pub use self::egress::Egress;
+pub use self::egress::{Egress, RequestHook};
 pub use self::gateway::Gateway;
 pub use self::network::Network;
 pub use self::policy::rule::host_name;

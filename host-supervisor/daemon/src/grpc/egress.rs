@@ -14,12 +14,12 @@ use super::follow::Following;
 pub type Entries = Following<Entry>;
 
 pub fn rules(egress: Option<host::Egress>) -> Rules {
-    let host::Egress { allow, deny, secrets, .. } = egress.unwrap_or_default();
-    Rules { allow, deny, secrets, headers: Vec::new() }
+    let host::Egress { allow, deny, secrets, checkpoint_on, .. } = egress.unwrap_or_default();
+    Rules { allow, deny, secrets, checkpoint_on, ..Rules::default() }
 }
 
-pub fn describe(Rules { allow, deny, secrets, .. }: Rules) -> host::Egress {
-    host::Egress { allow, deny, secrets, ..Default::default() }
+pub fn describe(Rules { allow, deny, secrets, checkpoint_on, .. }: Rules) -> host::Egress {
+    host::Egress { allow, deny, secrets, checkpoint_on, ..Default::default() }
 }
 
 pub fn update(request: host::SetEgressRequest) -> Result<RulesUpdate> {
@@ -39,7 +39,7 @@ pub async fn answer(_sandbox: &Sandbox, _request: host::AnswerRequest) -> Result
 }
 
 pub fn new_secret(request: host::SetSecretRequest) -> Result<NewSecret> {
-    let host::SetSecretRequest { name, hosts, header, basic_user, source } = request;
+    let host::SetSecretRequest { name, hosts, header, basic_user, source, .. } = request;
     let source = match source.ok_or_else(|| error!(Invalid, "the secret has neither a value nor a source"))? {
         set_secret_request::Source::Value(value) => Source::Value(value),
         set_secret_request::Source::Variable(name) => Source::Variable(name),
@@ -69,6 +69,7 @@ pub fn secret(secret: &Secret) -> host::Secret {
         header: record.header,
         source: record.source,
         created_unix_ms: record.created_ms,
+        ..Default::default()
     }
 }
 

@@ -8,9 +8,7 @@ use airlock_common::refusal::Refusal;
 use airlock_common::text;
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use http_body_util::combinators::BoxBody;
 use hyper::body::Incoming;
-use hyper::client::conn::{http1, http2};
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 
@@ -22,38 +20,21 @@ use super::websocket::{Tunnel, Upgrade};
 use crate::audit::{Entry, Outcome};
 use crate::effective_policy::EffectivePolicy;
 use crate::flow::Flow;
+use crate::http_client::{self, Protocol, Sender};
 use crate::policy::rule::Rule;
 use crate::policy::{Request, RequestApproval};
 use crate::secrets::{Revealed, placeholder};
 use crate::session::MAX_REQUESTS;
+use crate::tcp::Socket;
 
 const MAX_LOGGED_BYTES: usize = 256;
-
-type UpstreamBody = BoxBody<Bytes, hyper::Error>;
-
-pub enum Sender {
-    Http1(tokio::sync::Mutex<http1::SendRequest<UpstreamBody>>),
-    Http2(http2::SendRequest<UpstreamBody>),
-}
-
-impl Sender {
-    async fn send(&self, request: hyper::Request<UpstreamBody>) -> hyper::Result<Response<Incoming>> {
-        match self {
-            Self::Http1(sender) => {
-                let mut sender = sender.lock().await;
-                sender.ready().await?;
-                sender.send_request(request).await
-            }
-            Self::Http2(sender) => sender.clone().send_request(request).await,
-        }
-    }
-}
 
 /// The requests of one flow share this.
 pub struct Exchange {
     pub flow: Arc<Flow>,
     pub sender: Result<Sender, String>,
-    pub over_tls: bool,
+    pub guest_socket: Arc<Socket>,
+    pub protocol: Protocol,
     pub upgrade: Mutex<Option<Upgrade>>,
     pub pattern_cache: Mutex<PatternCache>,
 }
@@ -127,10 +108,20 @@ impl Exchange {
         guard: &mut RequestGuard,
     ) -> Result<(Response<Incoming>, Option<Arc<Patterns>>, Option<reply::Decoder>), ForwardError> {
         let (mut head, body) = request.into_parts();
-        let effective = self.flow.session.egress.effective_policy();
+        let egress = &self.flow.session.egress;
+        let effective = egress.effective_policy();
         let approval = self.check(&effective, &head, guard)?;
         let sender = self.sender.as_ref().map_err(|reason| fail(guard, reason))?;
-        let revealed_secrets = self.reveal(&effective, &approval).await.map_err(|error| {
+        let (later, reopened);
+        let (effective, approval, sender) = if approval.checkpoint {
+            reopened = self.wait_for_checkpoint(sender, guard).await?;
+            // The wait may have been long, and the rules or secrets may have changed.
+            later = egress.effective_policy();
+            (&later, self.check(&later, &head, guard)?, reopened.as_ref().unwrap_or(sender))
+        } else {
+            (&effective, approval, sender)
+        };
+        let revealed_secrets = self.reveal(effective, &approval).await.map_err(|error| {
             // The cause may name the host's files, which are not the guest's business.
             self.flow.session.record(guard.entry.clone().failed(error.advise(advice_for_log)));
             fail(guard, "a secret's value could not be had; `airlock egress log` says why")
@@ -170,6 +161,30 @@ impl Exchange {
         Ok((response, patterns, decoder))
     }
 
+    /// Returns a new connection to the server, if that closed the idle one meanwhile.
+    async fn wait_for_checkpoint(
+        &self,
+        sender: &Sender,
+        guard: &mut RequestGuard,
+    ) -> Result<Option<Sender>, ForwardError> {
+        let Flow { session, to, resolved, .. } = &*self.flow;
+        let Some(hook) = session.egress.request_hook() else { return Ok(None) };
+        let Entry { method, host, path, .. } = &guard.entry;
+        let checkpoint = hook(format!("{method} {host}{path}"));
+        tokio::select! {
+            () = checkpoint => {}
+            () = self.guest_socket.hung_up() => {
+                return Err(fail(guard, "the guest hung up while the request waited for a checkpoint"));
+            }
+        }
+        if !sender.is_closed().await {
+            return Ok(None);
+        }
+        let effective = session.egress.effective_policy();
+        let reopening = Box::pin(http_client::open(&effective.settings, to, vec![*resolved], self.protocol));
+        reopening.await.map(Some).map_err(|error| fail(guard, error))
+    }
+
     fn check<'a>(
         &self,
         effective: &'a EffectivePolicy,
@@ -195,7 +210,7 @@ impl Exchange {
         let request = Request {
             method: head.method.to_string(),
             path: head.uri.path().into(),
-            over_tls: self.over_tls,
+            over_tls: self.protocol.over_tls,
         };
         // The request is listed before the verdict, so that no change of policy can miss it.
         lock(&self.flow.requests).insert(guard.id, request.clone());

@@ -1,40 +1,32 @@
 //! Sets up TLS and HTTP with the guest and the server, and serves the guest's requests.
 
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use airlock_common::link::Io;
 use airlock_common::locks::lock;
-use hyper::client::conn as client;
 use hyper::server::conn as server;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::time::timeout;
-use tokio_rustls::rustls::pki_types::ServerName;
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::TlsAcceptor;
 
-use super::exchange::{Exchange, Sender};
+use super::exchange::Exchange;
 use super::websocket;
 use crate::flow::{Flow, FlowError};
+use crate::http_client::{
+    self, CONNECTION_WINDOW, Driver, HTTP1, HTTP2, MAX_HEAD_BYTES, MAX_HEADERS, Protocol, STREAM_WINDOW,
+};
 use crate::prefixed_io::PrefixedIo;
 use crate::sniff::{Preamble, sniff};
 use crate::tcp::Stream;
 use crate::upstream::Upstream;
 
-const HTTP2: &[u8] = b"h2";
-const HTTP1: &[u8] = b"http/1.1";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(120);
-const SERVER_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 /// This applies to a request's headers, and so also to the wait between requests.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-const MAX_HEAD_BYTES: usize = 128 << 10;
-const MAX_HEADERS: usize = 256;
 const MAX_STREAMS: u32 = 100;
-const STREAM_WINDOW: u32 = 256 << 10;
-const CONNECTION_WINDOW: u32 = 4 * STREAM_WINDOW;
-
-type Driver = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 /// Holds both connections, ready for HTTP. If the server's failed, each request is told why.
 struct Transports {
@@ -46,10 +38,13 @@ struct Transports {
 
 pub async fn serve(flow: &Arc<Flow>, guest: Stream, upstream: Upstream) -> Result<(), FlowError> {
     let timed_out = |_| FlowError::Denied("it is inspected, and began neither TLS nor HTTP in time".into());
+    let guest_socket = guest.socket();
     let transports =
         timeout(HANDSHAKE_TIMEOUT, handshake(flow, guest, upstream)).await.map_err(timed_out)??;
     let connected = match transports.server {
-        Ok(server) => connect(server, transports.is_http2).await.map_err(|error| error.to_string()),
+        Ok(server) => {
+            http_client::start_http(server, transports.is_http2).await.map_err(|error| error.to_string())
+        }
         Err(reason) => Err(reason),
     };
     let (sender, mut driver) = match connected {
@@ -59,7 +54,8 @@ pub async fn serve(flow: &Arc<Flow>, guest: Stream, upstream: Upstream) -> Resul
     let exchange = Arc::new(Exchange {
         flow: flow.clone(),
         sender,
-        over_tls: transports.over_tls,
+        guest_socket,
+        protocol: Protocol { is_http2: transports.is_http2, over_tls: transports.over_tls },
         upgrade: Mutex::default(),
         pattern_cache: Mutex::default(),
     });
@@ -120,12 +116,8 @@ async fn handshake(flow: &Flow, mut guest: Stream, upstream: Upstream) -> Result
     let host = flow.to.target.to_string();
     let offered: Vec<Vec<u8>> =
         [HTTP2, HTTP1].map(Vec::from).into_iter().filter(|ours| protocols.contains(ours)).collect();
-    let mut config = flow.session.egress.effective_policy().settings.tls().clone();
-    config.alpn_protocols = offered.clone();
-    let name = ServerName::try_from(host.clone()).map_err(|error| FlowError::Failed(error.to_string()))?;
-    let server =
-        timeout(SERVER_HANDSHAKE_TIMEOUT, TlsConnector::from(Arc::new(config)).connect(name, upstream)).await;
-    let server = server.map_err(std::io::Error::from).flatten();
+    let effective = flow.session.egress.effective_policy();
+    let server = http_client::start_tls(&effective.settings, &host, offered.clone(), upstream).await;
     let protocol = match &server {
         Ok(server) => server.get_ref().1.alpn_protocol().map(Vec::from),
         Err(_) => offered.last().cloned(),
@@ -145,22 +137,4 @@ async fn handshake(flow: &Flow, mut guest: Stream, upstream: Upstream) -> Result
         is_http2: protocol.as_deref() == Some(HTTP2),
         over_tls: true,
     })
-}
-
-/// The driver must run for requests to move, and ends when the server's connection does.
-async fn connect(server: Box<dyn Io>, is_http2: bool) -> hyper::Result<(Sender, Driver)> {
-    let server = TokioIo::new(server);
-    if is_http2 {
-        let mut builder = client::http2::Builder::new(TokioExecutor::new());
-        builder
-            .initial_stream_window_size(4 * STREAM_WINDOW)
-            .initial_connection_window_size(4 * CONNECTION_WINDOW);
-        builder.max_header_list_size(MAX_HEAD_BYTES as u32).max_send_buf_size(STREAM_WINDOW as usize);
-        let (sender, connection) = builder.handshake(server).await?;
-        return Ok((Sender::Http2(sender), Box::pin(async { drop(connection.await) })));
-    }
-    let mut builder = client::http1::Builder::new();
-    builder.preserve_header_case(true).max_headers(MAX_HEADERS).max_buf_size(MAX_HEAD_BYTES);
-    let (sender, connection) = builder.handshake(server).await?;
-    Ok((Sender::Http1(sender.into()), Box::pin(async { drop(connection.with_upgrades().await) })))
 }

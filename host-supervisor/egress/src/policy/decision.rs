@@ -37,6 +37,7 @@ pub struct Policy {
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
     pub grants: Vec<Grant>,
+    pub checkpoint_on: Vec<Rule>,
     pub limits: std::sync::Arc<Limits>,
 }
 
@@ -66,6 +67,8 @@ pub struct RequestApproval<'a> {
     pub rule: &'a Rule,
     /// These index the grants whose secrets are sent with the request.
     pub secrets: Vec<usize>,
+    /// The request must wait for a checkpoint.
+    pub checkpoint: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -152,10 +155,14 @@ impl Policy {
         let connection_rule = allow_rules.clone().find(|rule| !rule.is_http());
         let granted = self.granted_hosts().find(|rule| rule.covers(to));
         let has_secret = self.secret_hosts().any(|rule| rule.covers(to));
+        let has_checkpoints = self.checkpoint_on.iter().any(|rule| rule.covers(to));
         let rule = connection_rule.or(allow_rules.next()).or(granted).ok_or(Refusal::NoRule)?;
         Ok(ConnectionApproval {
             rule: rule.text.clone(),
-            inspect: connection_rule.is_none() || has_secret || deny_rules.next().is_some(),
+            inspect: connection_rule.is_none()
+                || has_secret
+                || has_checkpoints
+                || deny_rules.next().is_some(),
         })
     }
 
@@ -206,6 +213,7 @@ impl Policy {
         Ok(RequestApproval {
             rule,
             secrets: granted.iter().filter(|_| is_safe).map(|(index, _)| *index).collect(),
+            checkpoint: self.checkpoint_on.iter().any(|rule| rule.covers(to) && rule.may_match(method, path)),
         })
     }
 }

@@ -6,4 +6,4 @@ mod socket;
 
 pub use self::incoming::{IncomingConnection, SocketTable};
 pub use self::outbox::Outbox;
-pub use self::socket::{Stream, Traffic};
+pub use self::socket::{Socket, Stream, Traffic};

@@ -39,6 +39,8 @@ pub struct Socket {
     inner: Mutex<Inner>,
     /// This is notified when there may be something new to send.
     wake_driver: Notify,
+    /// This is notified when the guest may have closed its side.
+    closing: Notify,
     outbox: Arc<Outbox>,
 }
 
@@ -122,7 +124,12 @@ impl Socket {
         let mut inner =
             Inner { interface, sockets, handle, close_reason: None, abandoned: None, next_poll: now() };
         inner.process_packet(syn, packet, &outbox);
-        Arc::new(Self { inner: Mutex::new(inner), wake_driver: Notify::new(), outbox })
+        Arc::new(Self {
+            inner: Mutex::new(inner),
+            wake_driver: Notify::new(),
+            closing: Notify::new(),
+            outbox,
+        })
     }
 
     pub fn receive(&self, segment: &Segment, packet: &[u8]) {
@@ -131,6 +138,9 @@ impl Socket {
             return;
         }
         inner.process_packet(segment, packet, &self.outbox);
+        if inner.tcp().state() != State::Established {
+            self.closing.notify_waiters();
+        }
         // Data wakes its reader anyway, and the acknowledgement should follow the read.
         if inner.tcp().can_recv() { self.wake_driver.notify_one() } else { self.send_now(inner) }
     }
@@ -192,6 +202,17 @@ impl Socket {
         std::future::poll_fn(settled).await.then(|| Stream { socket: self.clone(), traffic })
     }
 
+    /// Waits until the guest has closed its side, even if some of what it sent is unread.
+    pub async fn hung_up(&self) {
+        loop {
+            let closing = self.closing.notified();
+            if lock(&self.inner).tcp().state() != State::Established {
+                return;
+            }
+            closing.await;
+        }
+    }
+
     pub fn abandon(&self) {
         lock(&self.inner).abandoned.get_or_insert_with(Instant::now);
         self.wake_driver.notify_one();
@@ -202,6 +223,12 @@ impl Socket {
 pub struct Stream {
     socket: Arc<Socket>,
     traffic: Arc<Traffic>,
+}
+
+impl Stream {
+    pub fn socket(&self) -> Arc<Socket> {
+        self.socket.clone()
+    }
 }
 
 impl Drop for Stream {
