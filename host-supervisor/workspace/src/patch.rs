@@ -120,7 +120,10 @@ impl Comparison<'_> {
         if !has_controls(&patch) {
             return Ok(patch);
         }
-        let encoded = self.diff("-c core.bigFileThreshold=0 diff-tree -p -M --binary")?;
+        // Git could pair renames differently in the two, so neither has any.
+        let words = "diff-tree -p --no-renames --binary";
+        let patch = self.diff(words)?;
+        let encoded = self.store().with_all_files_binary()?.git(words).arg(self.from).arg(self.to).run()?;
         let [plain, encoded] = [&patch, &encoded].map(|patch| sections(patch));
         let chosen = plain
             .iter()

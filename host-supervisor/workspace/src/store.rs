@@ -96,6 +96,12 @@ impl Store {
         Ok(Self { _scratch: Some(folder), ..store })
     }
 
+    pub fn with_all_files_binary(&self) -> Result<Self> {
+        let store = Self::scratch(&[self])?;
+        fs::write(store.path.join("info/attributes"), "* binary\n").context("making a scratch store")?;
+        Ok(store)
+    }
+
     pub fn git(&self, words: &str) -> Git {
         Git::private(&self.path, words)
     }

@@ -174,7 +174,7 @@ fn sync_sends_newer_work_in_and_follows_forks_and_rollbacks() {
         assert_eq!(stat(one), ["added mine", "modified src/numbers"]);
     }
     let between = fork.airlock("workspace diff").arg(&sandbox.id).ok();
-    assert!(between.contains("\n+host") && !between.contains("guest"), "{between}");
+    assert!(between.contains("\n+host") && !between.contains("+guest"), "{between}");
 
     in_app(&host, "sed -i 's/^2$/clash/' src/numbers; echo 2 >gone/in");
     sandbox.airlock("workspace sync").fails(125, "src/numbers: both changed it, near line 2");
