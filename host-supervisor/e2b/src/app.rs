@@ -8,7 +8,8 @@ use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use tower_service::Service;
 
-use crate::failure::{Failure, Outcome};
+use crate::envd::connect::{Fault, MAX_MESSAGE};
+use crate::failure::{Failure, Outcome, check_extractors};
 use crate::route::{self, Routed};
 use crate::server::{Server, Shared};
 use crate::wire::{ACCESS_TOKEN, ENVD_PORT};
@@ -52,9 +53,13 @@ impl App {
                 server.sandbox(&envd::signer(server, &request, target.map(|(id, _)| id))?)?
             }
             Some(_) => return Err(Failure::unauthorized("send this sandbox's X-Access-Token")),
-            None => return Ok(self.control.call(request).await.into_response()),
+            None => {
+                let response = self.control.call(request).await.into_response();
+                return check_extractors(response, control::MAX_BODY_BYTES).await;
+            }
         };
         request.extensions_mut().insert(sandbox);
-        Ok(self.envd.call(request).await.into_response())
+        let response = self.envd.call(request).await.into_response();
+        Ok(check_extractors(response, MAX_MESSAGE).await.map_err(Fault::from).into_response())
     }
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use airlock_common::error::{Error, ErrorKind};
 use axum::Json;
-use axum::http::header::RETRY_AFTER;
+use axum::body::to_bytes;
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
@@ -36,6 +37,11 @@ impl Failure {
 
     pub fn not_found(kind: &str, name: &str) -> Self {
         Self::new(StatusCode::NOT_FOUND, format_args!("{kind} {name:?} was not found"))
+    }
+
+    pub fn too_large(limit: usize) -> Self {
+        let message = format!("the body is over this route's limit of {} MiB; send less", limit >> 20);
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, message)
     }
 
     pub fn unsupported(what: &str) -> Self {
@@ -95,6 +101,21 @@ impl IntoResponse for Failure {
         let body = Json(json!({"code": self.status.as_u16(), "message": self.message}));
         let hint = self.retry_after.map(|wait| [(RETRY_AFTER, wait.as_secs())]);
         (self.status, [("should-retry", "false")], hint, body).into_response()
+    }
+}
+
+/// Axum's extractors refuse a request in plain text, which SDKs can't read. This makes such a reply a failure.
+pub async fn check_extractors(response: Response, body_limit: usize) -> Outcome<Response> {
+    let status = response.status();
+    let is_text =
+        response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain"));
+    match status {
+        _ if !is_text || !status.is_client_error() => Ok(response),
+        StatusCode::PAYLOAD_TOO_LARGE => Err(Failure::too_large(body_limit)),
+        _ => {
+            let text = to_bytes(response.into_body(), body_limit).await.unwrap_or_default();
+            Err(Failure::new(status, String::from_utf8_lossy(&text)))
+        }
     }
 }
 

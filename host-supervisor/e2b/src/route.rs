@@ -7,8 +7,8 @@ use airlock_core::tenant::{Intent, Route, Router, Tenant, Unreachable};
 use airlock_http::{Forwarded, Forwarder};
 use airlock_vmm::Size;
 use axum::Json;
-use axum::body::{Body, to_bytes};
-use axum::extract::Request;
+use axum::body::{Body, Bytes};
+use axum::extract::{DefaultBodyLimit, FromRequest, Request};
 use axum::http::header::HOST;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -21,7 +21,6 @@ use crate::{control, envd};
 
 /// A second hop is for a sandbox that has just moved.
 const MAX_HOPS: u8 = 2;
-const MAX_CREATE_BYTES: usize = 2 << 20;
 
 pub enum Routed {
     Here(Request),
@@ -88,7 +87,13 @@ impl Routing<'_> {
 
     async fn route_create(&self, request: Request, tenant: &Tenant) -> Outcome<Routed> {
         let (head, body) = request.into_parts();
-        let body = to_bytes(body, MAX_CREATE_BYTES).await.map_err(Failure::invalid)?;
+        let mut limited = Request::new(body);
+        DefaultBodyLimit::max(control::MAX_BODY_BYTES).apply(&mut limited);
+        let body = Bytes::from_request(limited, &()).await;
+        let body = body.map_err(|rejection| match rejection.status() {
+            StatusCode::PAYLOAD_TOO_LARGE => Failure::too_large(control::MAX_BODY_BYTES),
+            _ => Failure::invalid(rejection),
+        })?;
         let request = || Request::from_parts(head.clone(), Body::from(body.clone()));
         if let Some(key) = header(&head.headers, IDEMPOTENCY_KEY)
             && let Some(route) = self.router.to_earlier_create(tenant, key).await?

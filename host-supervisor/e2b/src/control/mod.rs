@@ -17,7 +17,7 @@ mod times;
 mod uploads;
 
 use axum::Router;
-use axum::extract::{Request, State};
+use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{delete, get, post, put};
@@ -27,6 +27,8 @@ use self::extract::App;
 pub use self::names::find_snapshot;
 use crate::failure::{Failure, Outcome, unimplemented};
 use crate::server::Shared;
+
+pub const MAX_BODY_BYTES: usize = 2 << 20;
 
 pub fn routes(server: Shared) -> Router {
     let keyed = Router::new()
@@ -58,6 +60,7 @@ pub fn routes(server: Shared) -> Router {
         .route("/v3/templates", post(builds::request))
         .method_not_allowed_fallback(unimplemented)
         .fallback(unimplemented)
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(server.clone(), check_key))
         .with_state(server.clone());
     // An upload's URL is signed instead.

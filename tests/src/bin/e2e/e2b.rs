@@ -67,6 +67,11 @@ fn a_sandbox_runs_pauses_forks_and_serves_over_http() {
     let lifetime = json!({"timeout": 3600});
     let parent = server.api("POST", "/sandboxes", json!({"templateID": "base", "timeout": 3600})).json();
     let path = format!("/sandboxes/{}", text(&parent["sandboxID"]));
+    let oversized = server.curl("POST", "/sandboxes").arg("-H").arg(format!("X-API-Key: {}", server.key));
+    let refusal = oversized.words("--data-binary @-").input(vec![b' '; (2 << 20) + 1]).fails(22, "413");
+    let refusal: Value = serde_json::from_slice(&refusal.stdout).unwrap();
+    assert!(refusal["code"] == 413 && text(&refusal["message"]).contains("2 MiB"), "{refusal}");
+    assert!(server.api("GET", "/secrets/%ff", json!({})).fails(22, "400").text().contains(r#""code":400"#));
     let upload = server.inside(&parent, ENVD_PORT, "POST", "/files?path=in");
     upload.words("-H Content-Type:application/octet-stream --data-binary hello").ok();
     let script = "tr a-z A-Z < in > out; python -m http.server 8000 > /dev/null 2>&1 & exit 3";
