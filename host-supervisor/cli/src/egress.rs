@@ -21,11 +21,31 @@ pub enum EgressAction {
         /// Take a checkpoint whenever a request that matches this goes out
         #[arg(long, value_name = "RULE")]
         checkpoint_on: Vec<String>,
-        /// Also empty the lists that are not given
+        /// Make a connection that no rule covers wait for `egress approve` or `egress reject`
+        #[arg(long)]
+        ask: bool,
+        /// Also empty the lists that are not given, and stop asking
         #[arg(long)]
         clear: bool,
         sandbox: String,
     },
+    /// Allow more, and keep the rules that a sandbox has
+    Add {
+        sandbox: String,
+        /// As --allow takes them
+        #[arg(required = true, value_name = "RULE")]
+        rules: Vec<String>,
+    },
+    /// List the connections that wait for an answer, in one sandbox with --ask or in all of them
+    Pending {
+        #[command(flatten)]
+        format: Format,
+        sandbox: Option<String>,
+    },
+    /// Let the waiting connections that a rule covers go on, and keep it as an allow rule
+    Approve { sandbox: String, rule: String },
+    /// Refuse the waiting connections that a rule covers, and ask about them no more
+    Reject { sandbox: String, rule: String },
     /// Show a sandbox's lookups, connections and inspected requests
     Log {
         #[command(flatten)]
@@ -46,9 +66,9 @@ pub enum EgressAction {
 pub async fn manage(action: EgressAction) -> Result<()> {
     let mut api = connect().await?.api();
     match action {
-        EgressAction::Set { flags, checkpoint_on, clear, sandbox } => {
-            let level = (!checkpoint_on.is_empty()).then_some(2);
-            let egress = Some(host::Egress { checkpoint_on, ..flags.into_message() });
+        EgressAction::Set { flags, checkpoint_on, ask, clear, sandbox } => {
+            let level = (ask || !checkpoint_on.is_empty()).then_some(2);
+            let egress = Some(host::Egress { checkpoint_on, ask, ..flags.into_message() });
             if !clear && egress == Some(host::Egress::default()) {
                 return Err(error!(
                     Invalid,
@@ -57,6 +77,21 @@ pub async fn manage(action: EgressAction) -> Result<()> {
             }
             let request = host::SetEgressRequest { sandbox, egress, clear, add: false };
             reply_of(api.set_egress(api_level::request(request, level)).await)?;
+        }
+        EgressAction::Add { sandbox, rules } => {
+            let egress = Some(host::Egress { allow: rules, ..Default::default() });
+            let request = host::SetEgressRequest { sandbox, egress, clear: false, add: true };
+            reply_of(api.set_egress(api_level::request(request, Some(2))).await)?;
+        }
+        EgressAction::Pending { format, sandbox } => {
+            let request = host::SandboxRef { sandbox: sandbox.unwrap_or_default() };
+            print_pending(reply_of(api.pending_egress(request).await)?.pending, format);
+        }
+        EgressAction::Approve { sandbox, rule } => {
+            reply_of(api.answer_egress(host::AnswerRequest { sandbox, rule, approve: true }).await)?;
+        }
+        EgressAction::Reject { sandbox, rule } => {
+            reply_of(api.answer_egress(host::AnswerRequest { sandbox, rule, approve: false }).await)?;
         }
         EgressAction::Log { format, follow, sandbox } => {
             let mut entries = reply_of(api.egress_log(host::EgressLogRequest { sandbox, follow }).await)?;
@@ -79,6 +114,25 @@ pub async fn manage(action: EgressAction) -> Result<()> {
     Ok(())
 }
 
+fn print_pending(pending: Vec<host::Pending>, format: Format) {
+    if format.json {
+        let to_json = |one: &host::Pending| {
+            json!({
+                "sandbox": one.sandbox,
+                "rule": one.rule,
+                "since": print::timestamp(one.since_unix_ms),
+                "expires": print::timestamp(one.expires_unix_ms),
+            })
+        };
+        return print::json(pending.iter().map(to_json).collect::<Value>());
+    }
+    let rows = pending.into_iter().map(|one| {
+        let seconds_left = one.expires_unix_ms.saturating_sub(units::now_ms()) / 1000;
+        [one.sandbox, one.rule, print::age(one.since_unix_ms), format!("in {seconds_left}s")]
+    });
+    print::table(["SANDBOX", "RULE", "ASKED", "EXPIRES"], rows);
+}
+
 /// Quotes the rule if a shell would need that.
 fn allow_flag(rule: &str) -> String {
     if rule.bytes().all(|c| c.is_ascii_alphanumeric() || b".:,/_-".contains(&c)) {
@@ -88,8 +142,9 @@ fn allow_flag(rule: &str) -> String {
     }
 }
 
-/// Tells the user, at the end of `run`, what was blocked and how to allow it.
-pub fn note_blocked(host::Sandbox { blocked, forbidden, .. }: &host::Sandbox) {
+/// Tells the user, at the end of `run`, what was blocked and how to allow it, and of other mistakes.
+pub fn note_blocked(host::Sandbox { blocked, forbidden, egress_advice, .. }: &host::Sandbox) {
+    egress_advice.iter().for_each(print::note);
     if blocked.is_empty() {
         if !forbidden.is_empty() {
             print::note(format_args!("blocked {forbidden}"));

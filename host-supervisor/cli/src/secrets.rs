@@ -4,11 +4,13 @@ use std::io::{BufRead, IsTerminal, Read};
 use std::path::PathBuf;
 
 use airlock_client::internal::reply_of;
+use airlock_common::api_level;
 use airlock_common::error::{Context, Result, error};
 use airlock_common::task::blocking;
 use airlock_protocol::guest::Empty;
 use airlock_protocol::host::set_secret_request::Source;
 use airlock_protocol::host::{self, SecretRef, SetSecretRequest};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
 use rustix::termios::{self, LocalModes, OptionalActions};
 use serde_json::{Value, json};
@@ -27,8 +29,13 @@ pub enum SecretAction {
     Set {
         /// Sandboxes get a variable of this name, with a placeholder in it
         name: String,
-        /// Where it is sent: HOST[:PORT][/PATH], with methods before it if need be. With no port, 443
-        #[arg(long, required = true, value_name = "RULE")]
+        /// Use a service's hosts, header and variables: anthropic, anthropic-oauth, openai, gemini, github, gitlab,
+        /// huggingface or aws
+        #[arg(long = "for", value_name = "SERVICE", conflicts_with_all = ["header", "basic", "query"])]
+        service: Option<String>,
+        /// Where it is sent: HOST[:PORT][/PATH], with methods before it if need be. With no port, 443. It replaces
+        /// the hosts of --for
+        #[arg(long, required_unless_present = "service", value_name = "RULE")]
         host: Vec<String>,
         /// The header to set, with {} for the value [default: "Authorization: Bearer {}"]
         #[arg(long)]
@@ -36,6 +43,9 @@ pub enum SecretAction {
         /// Send it as this user's password, by Basic authentication
         #[arg(long, value_name = "USER", conflicts_with = "header")]
         basic: Option<String>,
+        /// Send it in the query parameter of this name, and in no header
+        #[arg(long, value_name = "NAME", conflicts_with_all = ["header", "basic"], value_parser = NonEmptyStringValueParser::new())]
+        query: Option<String>,
         #[command(flatten)]
         source: SourceFlags,
     },
@@ -68,7 +78,8 @@ pub struct SourceFlags {
 
 pub async fn manage(action: SecretAction) -> Result<u8> {
     match action {
-        SecretAction::Set { name, host, header, basic, source } => {
+        SecretAction::Set { name, service, host, header, basic, query, source } => {
+            let level = (service.is_some() || query.is_some()).then_some(2);
             let source = Some(source.into_source(&name).await?);
             let request = SetSecretRequest {
                 name,
@@ -76,8 +87,10 @@ pub async fn manage(action: SecretAction) -> Result<u8> {
                 header: header.unwrap_or_default(),
                 basic_user: basic,
                 source,
-                ..SetSecretRequest::default()
+                service: service.unwrap_or_default(),
+                query: query.unwrap_or_default(),
             };
+            let request = api_level::request(request, level);
             print::line(reply_of(connect().await?.api().set_secret(request).await)?.name);
         }
         SecretAction::Ls { format } => list(format).await?,
@@ -102,17 +115,25 @@ impl SourceFlags {
         if let Some(source) = self.from_env.map(Source::Variable).or(self.from_command.map(Source::Command)) {
             return Ok(source);
         }
+        let mut bytes = Vec::new();
         if std::io::stdin().is_terminal() {
-            return prompt(name).await.map(Source::Value);
+            bytes = prompt(name).await?;
+        } else {
+            std::io::stdin()
+                .take(MAX_VALUE_BYTES)
+                .read_to_end(&mut bytes)
+                .context("reading the value from stdin")?;
         }
-        std::io::read_to_string(std::io::stdin().take(MAX_VALUE_BYTES))
-            .map(Source::Value)
-            .context("reading the value from stdin")
+        // The request can carry only UTF-8, so the supervisor can't be the one to report this.
+        String::from_utf8(bytes).map(Source::Value).map_err(|error| {
+            let at = error.utf8_error().valid_up_to() + 1;
+            error!(Invalid, "secret {name}: its value is not UTF-8, at byte {at}; save it as UTF-8, or encode a binary key as text")
+        })
     }
 }
 
 /// Reads one line without showing it.
-async fn prompt(name: &str) -> Result<String> {
+async fn prompt(name: &str) -> Result<Vec<u8>> {
     let stdin = std::io::stdin();
     let hiding = "hiding what is typed";
     let mut interrupt = signal(SignalKind::interrupt()).context(hiding)?;
@@ -122,7 +143,7 @@ async fn prompt(name: &str) -> Result<String> {
     termios::tcsetattr(&stdin, OptionalActions::Now, &hidden).context(hiding)?;
     print::note(format_args!("type the value of {name}, then Enter; it is not shown"));
     let reading =
-        blocking(|| std::io::stdin().lock().lines().next().transpose().context("reading the value"));
+        blocking(|| std::io::stdin().lock().split(b'\n').next().transpose().context("reading the value"));
     let line = tokio::select! {
         line = reading => line,
         _ = interrupt.recv() => Err(error!(Invalid, "interrupted; the secret was not set")),
@@ -139,17 +160,20 @@ async fn list(format: Format) -> Result<()> {
                 "name": secret.name,
                 "owner": secret.owner,
                 "hosts": secret.hosts,
-                "header": secret.header,
+                "service": print::non_empty(&secret.service),
+                "header": print::non_empty(&secret.header),
+                "query": print::non_empty(&secret.query),
                 "source": secret.source,
                 "created": print::timestamp(secret.created_unix_ms),
             })
         };
         print::json(secrets.iter().map(to_json).collect::<Value>());
     } else {
-        let rows = secrets
-            .into_iter()
-            .map(|s| [s.name, s.hosts.join(", "), s.header, s.source, print::age(s.created_unix_ms)]);
-        print::table(["NAME", "HOSTS", "HEADER", "SOURCE", "CREATED"], rows);
+        let rows = secrets.into_iter().map(|s| {
+            let header = if s.query.is_empty() { s.header } else { format!("?{}={{}}", s.query) };
+            [s.name, s.hosts.join(", "), header, s.source, print::age(s.created_unix_ms), s.service]
+        });
+        print::table(["NAME", "HOSTS", "HEADER", "SOURCE", "CREATED", "SERVICE"], rows);
     }
     Ok(())
 }

@@ -16,11 +16,13 @@ use crate::policy::{Destination, Refusal};
 pub const LOG_FILES: [&str; 2] = ["egress.log.old", "egress.log"];
 const MAX_FILE_BYTES: u64 = 2 << 20;
 const MAX_BLOCKED: usize = 8;
+const MAX_ADVICE: usize = 4;
 const FOLLOWER_QUEUE_LEN: usize = 4096;
 
 pub const ALLOWED: &str = "allowed";
 pub const DENIED: &str = "denied";
 pub const FAILED: &str = "failed";
+pub const PENDING: &str = "pending";
 
 pub type Observer = Arc<dyn Fn(&Entry) + Send + Sync>;
 
@@ -36,6 +38,7 @@ struct State {
     observer: Option<Observer>,
     blocked: Vec<String>,
     forbidden: Option<String>,
+    advice: Vec<String>,
 }
 
 /// Builds entries.
@@ -130,6 +133,18 @@ impl Audit {
     /// Returns the first refusal that no allow rule would fix, or an empty string.
     pub fn forbidden(&self) -> String {
         lock(&self.0).forbidden.clone().unwrap_or_default()
+    }
+
+    pub(crate) fn advise(&self, text: &str) {
+        let advice = &mut lock(&self.0).advice;
+        if advice.len() < MAX_ADVICE && !advice.iter().any(|known| known == text) {
+            advice.push(text.into());
+        }
+    }
+
+    /// Returns how to mend the first few mistakes that were not refusals.
+    pub fn advice(&self) -> Vec<String> {
+        lock(&self.0).advice.clone()
     }
 
     /// Returns the stored entries and, with `follow`, a receiver of later ones.

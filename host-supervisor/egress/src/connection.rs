@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use airlock_protocol::net::GATEWAY;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 
-use crate::audit::{Entry, Outcome};
+use crate::audit::{Entry, Outcome, PENDING};
 use crate::flow::{Flow, FlowError};
-use crate::policy::{Destination, Refusal, ResolvedAddress, Target};
+use crate::policy::{Destination, Policy, Refusal, ResolvedAddress, Target};
 use crate::prefixed_io::PrefixedIo;
+use crate::questions::ASK_TIMEOUT;
 use crate::session::Session;
 use crate::sniff::sniff;
 use crate::tcp::{IncomingConnection, Stream, Traffic};
@@ -75,11 +76,15 @@ pub async fn serve(session: Arc<Session>, incoming: IncomingConnection) {
 }
 
 async fn open(session: &Arc<Session>, to: Destination) -> Result<(Flow, Upstream), Box<Entry>> {
-    let effective = session.egress.effective_policy();
     let entry = Entry { needs: to.to_string(), ..Entry::about("connect", &to) };
+    let mut effective = session.egress.effective_policy();
+    if effective.policy.ask {
+        Box::pin(wait_for_answer(session, &to, &entry)).await?;
+        effective = session.egress.effective_policy();
+    }
     let refused = |refusal: Refusal| entry.clone().refused(&refusal);
     if let Target::Name(_) = to.target {
-        effective.policy.check_connection(&to, None).map_err(refused)?;
+        effective.policy.check_connection(&to, known_address(&effective.policy, &to)).map_err(refused)?;
     }
     let failed = |error| entry.clone().failed(error);
     let addresses = dial::resolve(&effective.settings, &to.target).await.map_err(failed)?;
@@ -89,15 +94,53 @@ async fn open(session: &Arc<Session>, to: Destination) -> Result<(Flow, Upstream
     if let ([], [first, ..]) = (&allowed[..], &blocked[..]) {
         check(*first).map_err(refused)?;
     }
-    let is_local = |resolved: &ResolvedAddress| {
-        resolved.is_own || resolved.address.is_loopback() || resolved.address.is_unspecified()
-    };
-    if session.egress.gateway.is_served(to.port) && allowed.iter().any(is_local) {
+    if session.egress.gateway.is_served(to.port) && allowed.iter().any(ResolvedAddress::is_local) {
         return Err(entry.denied("it leads to the supervisor itself").into());
     }
     let (upstream, resolved) = dial::connect(&effective.settings, allowed, to.port).await.map_err(failed)?;
     let approval = check(resolved).map_err(refused)?;
     Ok((Flow::new(session.clone(), to, resolved, approval), upstream))
+}
+
+/// Returns the address, if that needs no lookup.
+fn known_address(policy: &Policy, to: &Destination) -> Option<ResolvedAddress> {
+    match to.target {
+        Target::Address(address) => Some(dial::classify(address)),
+        Target::Name(_) => policy.limits.pin_of(to).map(|pin| dial::classify(pin.address)),
+    }
+}
+
+/// Returns once the rules decide the connection, one way or the other.
+async fn wait_for_answer(session: &Session, to: &Destination, entry: &Entry) -> Result<(), Box<Entry>> {
+    let egress = &session.egress;
+    let mut revisions = egress.gateway.revisions();
+    let is_open = || {
+        let policy = &egress.effective_policy().policy;
+        policy.asks_about(to, known_address(policy, to))
+    };
+    if !is_open() {
+        return Ok(());
+    }
+    let rejected = || Box::new(entry.clone().denied("it was rejected"));
+    let unanswered = |why: &str| {
+        let entry = entry.clone().refused(&Refusal::NoRule);
+        Box::new(Entry { reason: format!("{}, and {why}", entry.reason), ..entry })
+    };
+    if egress.questions.is_rejected(to) {
+        return Err(rejected());
+    }
+    let ticket =
+        egress.questions.enter(to).ok_or_else(|| unanswered("too many wait for an answer already"))?;
+    if ticket.is_first {
+        let reason = "it waits for `airlock egress approve` or `reject`".into();
+        session.record(Entry { verdict: PENDING.into(), reason, ..Entry::about("connect", to) });
+    }
+    let decided = async { while revisions.changed().await.is_ok() && is_open() {} };
+    tokio::select! {
+        () = decided => Ok(()),
+        () = ticket.rejected() => Err(rejected()),
+        () = tokio::time::sleep(ASK_TIMEOUT) => Err(unanswered("nobody answered in time")),
+    }
 }
 
 async fn pass_through(flow: &Flow, guest: Stream, upstream: Upstream) -> Result<(), FlowError> {

@@ -72,6 +72,12 @@ async fn look_up(session: &Session, question: &Query) -> (Entry, LookupResult) {
     let effective = session.egress.effective_policy();
     let entry = match effective.policy.check_lookup(&name) {
         Ok(rule) => entry.allowed(rule),
+        // The name could carry data out, so it goes to no resolver until a connection to it is approved.
+        Err(_) if effective.policy.may_ask_about(&name) => {
+            let address =
+                (question.query_type == RecordType::A).then(|| lock(&session.names).address_of(&name));
+            return (entry.allowed("ask"), Ok(address.map(|address| RData::A(address.into()))));
+        }
         Err(refusal) => {
             let wants_address = [RecordType::A, RecordType::AAAA].contains(&question.query_type);
             let needs = if wants_address { name } else { String::new() };

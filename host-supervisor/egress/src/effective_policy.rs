@@ -21,9 +21,11 @@ impl EffectivePolicy {
     pub fn new(owner: &str, rules: &Rules, settings: Arc<Settings>, registry: &Secrets) -> Self {
         let mut policy = Policy { limits: settings.limits.clone(), ..Policy::default() };
         let mut secrets = Vec::new();
-        if let Ok(deny) = settings.rules(&rules.deny, ALL_PORTS) {
+        if let Ok(deny) = settings.rules(&expand(&rules.deny, rules, &settings, true), ALL_PORTS) {
             policy.deny = deny;
+            policy.ask = rules.ask;
             let known = |texts: &[String]| {
+                let texts = expand(texts, rules, &settings, false);
                 texts.chunks(1).filter_map(|rule| settings.rules(rule, WEB_PORTS).ok()).flatten().collect()
             };
             policy.allow = known(&rules.allow);
@@ -41,4 +43,20 @@ impl EffectivePolicy {
         let policy = Policy { limits: settings.limits.clone(), ..Policy::default() };
         Self { policy, secrets: Vec::new(), settings }
     }
+}
+
+/// Replaces each built-in profile with its stored rules. A denied one loses its methods, and so denies all.
+fn expand(texts: &[String], rules: &Rules, settings: &Settings, is_denied: bool) -> Vec<String> {
+    let mut expanded = Vec::new();
+    for text in texts {
+        let name = text.strip_prefix('@').filter(|name| !settings.has_profile(name));
+        match name.and_then(|name| rules.profiles.get(name)) {
+            None => expanded.push(text.clone()),
+            Some(profile) => expanded.extend(profile.rules.iter().map(|rule| match rule.split_once(' ') {
+                Some((_methods, location)) if is_denied => location.to_owned(),
+                _ => rule.clone(),
+            })),
+        }
+    }
+    expanded
 }

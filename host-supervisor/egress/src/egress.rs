@@ -1,27 +1,30 @@
 //! One sandbox's rules and audit log, which outlast its VMs.
 
 use std::path::PathBuf;
-use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
 use airlock_common::OPERATOR;
-use airlock_common::error::Result;
+use airlock_common::error::{Result, error};
 use airlock_common::locks::lock;
+use airlock_common::task::BoxFuture;
 
 use crate::audit::Audit;
 use crate::effective_policy::EffectivePolicy;
-use crate::gateway::Gateway;
+use crate::gateway::{Gateway, check_count};
+use crate::policy::rule::{ALL_PORTS, Ports, Rule, WEB_PORTS};
+use crate::questions::{Question, Questions};
 use crate::rules::{Rules, RulesUpdate};
 
 /// A policy stays valid until the gateway's revision differs from this one.
 type CachedPolicy = (u64, Arc<EffectivePolicy>);
 
 /// The argument is an escaped "METHOD host/path". The future is dropped if the guest hangs up.
-pub type RequestHook = Arc<dyn Fn(String) -> Pin<Box<dyn Future<Output = ()> + Send>> + Send + Sync>;
+pub type RequestHook = Arc<dyn Fn(String) -> BoxFuture<'static, ()> + Send + Sync>;
 
 pub struct Egress {
     pub audit: Audit,
     pub(crate) gateway: Arc<Gateway>,
+    pub(crate) questions: Questions,
     owner: String,
     rules: Mutex<(Rules, Option<CachedPolicy>)>,
     request_hook: Mutex<Option<RequestHook>>,
@@ -33,6 +36,7 @@ impl Egress {
         Arc::new(Self {
             audit: Audit::new(folder),
             gateway: gateway.clone(),
+            questions: Questions::default(),
             owner: owner.into(),
             rules: Mutex::new((rules, None)),
             request_hook: Mutex::default(),
@@ -55,21 +59,52 @@ impl Egress {
 
     /// Checks an update, and returns the rules that it would leave.
     pub fn updated_rules(&self, current: &Rules, update: RulesUpdate) -> Result<Rules> {
-        let RulesUpdate::Set { rules: given, clear } = update;
-        self.gateway.check(&self.owner, &given)?;
-        let mut rules = current.clone();
-        for (list, given) in [
-            (&mut rules.allow, given.allow),
-            (&mut rules.deny, given.deny),
-            (&mut rules.secrets, given.secrets),
-            (&mut rules.checkpoint_on, given.checkpoint_on),
-        ] {
-            if clear || !given.is_empty() {
-                *list = given;
-            }
+        let (given, clear, add) = match update {
+            RulesUpdate::Set { rules, clear } => (rules, clear, false),
+            RulesUpdate::Add(rules) => (rules, false, true),
+        };
+        let rules = current.updated(self.gateway.prepare(&self.owner, given)?, clear, add);
+        check_count(&rules).map(|()| rules)
+    }
+
+    /// Returns what waits for an answer, oldest first.
+    pub fn pending(&self) -> Vec<Question> {
+        let mut questions = self.questions.list();
+        // One that has just been approved may not have left yet.
+        questions.retain(|question| self.effective_policy().policy.asks_about(&question.to, None));
+        questions
+    }
+
+    /// Checks that the rule would allow something that waits, and returns the update that approves it.
+    pub fn approval(&self, rule: &str) -> Result<RulesUpdate> {
+        let rule = self.answering_rule(rule, WEB_PORTS)?;
+        Ok(RulesUpdate::Add(Rules { allow: vec![rule.text], ..Rules::default() }))
+    }
+
+    /// Refuses what waits and matches the rule, and asks about it no more.
+    pub fn reject(&self, rule: &str) -> Result<()> {
+        let rule = self.answering_rule(rule, ALL_PORTS)?;
+        if rule.is_http() {
+            return Err(error!(
+                Invalid,
+                "a whole connection is rejected; leave out the methods and the path"
+            ));
         }
-        rules.headers.retain(|_| !clear);
-        Ok(rules)
+        self.questions.reject(rule);
+        Ok(())
+    }
+
+    fn answering_rule(&self, text: &str, default_ports: &[Ports]) -> Result<Rule> {
+        let rule = Rule::parse(text, default_ports)?;
+        let pending = self.pending();
+        if pending.iter().any(|question| rule.covers(&question.to)) {
+            return Ok(rule);
+        }
+        let waiting: Vec<_> = pending.iter().map(Question::rule).collect();
+        Err(match waiting.is_empty() {
+            true => error!(NotFound, "nothing waits for an answer"),
+            false => error!(NotFound, "{text:?} covers nothing that waits, which is: {}", waiting.join(", ")),
+        })
     }
 
     /// Open connections are checked against the new rules.

@@ -1,14 +1,18 @@
 //! The entry point of `fuzz/egress.rs`.
 
 use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
 
 use airlock_common::{text, units};
+use aws_credential_types::Credentials;
 use smoltcp::wire::Ipv4Packet;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::inspect::scrub::{Patterns, Scrubber};
+use crate::inspect::{sigv4, stray_placeholder};
 use crate::policy::rule::{Rule, WEB_PORTS, host_name};
 use crate::secrets::Revealed;
+use crate::secrets::place::{Place, parameters};
 use crate::stack::datagram;
 
 /// The first byte picks a parser for the rest.
@@ -17,7 +21,7 @@ pub fn parse(data: &[u8]) {
         LazyLock::new(|| Builder::new_current_thread().enable_time().build().unwrap());
     let Some((kind, mut data)) = data.split_first() else { return };
     let text = String::from_utf8_lossy(data);
-    match kind % 5 {
+    match kind % 6 {
         0 => drop(RUNTIME.block_on(crate::sniff::sniff(&mut data))),
         1 => {
             let (rule, path) = text.split_once('\n').unwrap_or_default();
@@ -33,15 +37,33 @@ pub fn parse(data: &[u8]) {
         3 => drop(
             Ipv4Packet::new_checked(data).map(|ip| (datagram::Datagram::parse(&ip), datagram::refusal(&ip))),
         ),
-        _ => scrub(data),
+        4 => scrub(data),
+        _ => credentials(&text),
+    }
+}
+
+/// The text is a request's target, and then its Authorization header.
+fn credentials(text: &str) {
+    let (target, authorization) = text.split_once('\n').unwrap_or_default();
+    let request = hyper::Request::get(target).header("host", "a.test").header("authorization", authorization);
+    let Ok((mut head, ())) = request.body(()).map(hyper::Request::into_parts) else { return };
+    let _ = stray_placeholder::find(&head, "airlock-secret-KEY");
+    if let Some(claim) = sigv4::Claim::of(&head) {
+        let keys = Credentials::new("id", "key", None, None, "fuzz");
+        let _ = claim.sign(&mut head, &keys, "UNSIGNED-PAYLOAD".into(), SystemTime::UNIX_EPOCH);
+    }
+    if (Place::Query { name: "key".into() }).fill(&mut head, "value").is_some() {
+        assert_eq!(
+            parameters(&head).filter(|(name, _)| *name == "key").collect::<Vec<_>>(),
+            [("key", "value")]
+        );
     }
 }
 
 fn scrub(data: &[u8]) {
     static PATTERNS: LazyLock<Arc<Patterns>> = LazyLock::new(|| {
         let value = String::from("ab/ab+ab\"c");
-        let header = (hyper::header::AUTHORIZATION, 0.into());
-        let secret = Revealed { name: "KEY".into(), token: value.clone(), value, header, is_scrubbed: true };
+        let secret = Revealed { name: "KEY".into(), value, is_scrubbed: true, ..Revealed::default() };
         Patterns::of([&secret].into_iter()).unwrap().into()
     });
     let mut scrubber = Scrubber::new(PATTERNS.clone());

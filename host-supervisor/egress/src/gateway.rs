@@ -1,5 +1,6 @@
 //! Holds what all sandboxes' egress shares: the operator's settings, the secrets and the CA.
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -10,11 +11,14 @@ use airlock_common::error::{Error, Result, error};
 use airlock_common::fence::Fence;
 use airlock_common::home::Home;
 use airlock_common::locks::lock;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
+use tokio::task::block_in_place;
 
 use crate::ca::CertificateAuthority;
 use crate::effective_policy::EffectivePolicy;
-use crate::policy::rule::{ALL_PORTS, WEB_PORTS};
+use crate::policy::rule::{Rule, WEB_PORTS};
+use crate::profiles::{self, Tool};
 use crate::rules::Rules;
 use crate::secrets::{Secret, SecretRecord, Secrets};
 use crate::settings::Settings;
@@ -43,6 +47,13 @@ struct LoadedSettings {
     /// These are the last settings that loaded without an error.
     settings: Arc<Settings>,
     error: Option<Error>,
+}
+
+pub(crate) fn check_count(rules: &Rules) -> Result<()> {
+    if rules.count() > MAX_RULES {
+        return Err(error!(Invalid, "a sandbox takes up to {MAX_RULES} rules; use wildcards or ranges"));
+    }
+    Ok(())
 }
 
 impl Gateway {
@@ -77,9 +88,7 @@ impl Gateway {
 
     /// Fails if the rules are invalid, or if the config has an error.
     pub fn check(&self, owner: &str, rules: &Rules) -> Result<()> {
-        if rules.count() > MAX_RULES {
-            return Err(error!(Invalid, "a sandbox takes up to {MAX_RULES} rules; use wildcards or ranges"));
-        }
+        check_count(rules)?;
         let mut loaded = lock(&self.loaded);
         // The fix may have been to a file that the config names.
         if loaded.error.is_some() {
@@ -87,15 +96,42 @@ impl Gateway {
         }
         self.reload_if_changed(&mut loaded);
         loaded.error.clone().map_or(Ok(()), Err)?;
-        loaded.settings.rules(&rules.allow, WEB_PORTS)?;
-        loaded.settings.rules(&rules.deny, ALL_PORTS)?;
-        loaded.settings.rules(&rules.checkpoint_on, WEB_PORTS)?;
+        let settings = &loaded.settings;
+        for text in rules.allow.iter().chain(&rules.deny).chain(&rules.checkpoint_on) {
+            match text.strip_prefix('@') {
+                Some(name) if settings.has_profile(name) || Tool::named(name).is_some() => {}
+                Some(name) => {
+                    let built_in = Tool::ALL.map(|tool| format!("@{tool}")).join(", ");
+                    return Err(error!(
+                        Invalid,
+                        "no profile {name:?}; add it under [egress.profiles] in config.toml, or use one of {built_in}"
+                    ));
+                }
+                None => drop(Rule::parse(text, WEB_PORTS)?),
+            }
+        }
         rules.secrets.iter().try_for_each(|name| self.secrets.find(owner, name).map(drop))
     }
 
-    /// Checks a new sandbox's rules, and returns them as they are to be stored.
-    pub fn prepare(&self, owner: &str, rules: Rules) -> Result<Rules> {
-        self.check(owner, &rules).map(|()| rules)
+    /// Checks new rules, and returns them as they are to be stored. With a built-in profile this blocks, while
+    /// it asks the host's tool and its index.
+    pub fn prepare(&self, owner: &str, mut rules: Rules) -> Result<Rules> {
+        self.check(owner, &rules)?;
+        let service_of = |name: &String| {
+            Some((name.clone(), self.secrets.find(owner, name).ok()?.record.service.clone()?))
+        };
+        rules.services = rules.secrets.iter().filter_map(service_of).collect();
+        let settings = lock(&self.loaded).settings.clone();
+        let mut profiles = BTreeMap::new();
+        for tool in Tool::ALL {
+            let name = tool.to_string();
+            if !settings.has_profile(&name) && rules.profile_names().any(|used| used == name) {
+                let served_ports = lock(&self.served_ports).clone();
+                let finding = profiles::find(tool, &self.home, &settings, &served_ports);
+                profiles.insert(name, block_in_place(|| Handle::current().block_on(finding))?);
+            }
+        }
+        Ok(Rules { profiles, ..rules })
     }
 
     /// Adds or replaces a secret from [`Secrets::prepare`]. It applies from each sandbox's next request.

@@ -14,6 +14,7 @@ use crate::policy::{Destination, Target};
 use crate::rate_limit::DnsRateLimiter;
 
 pub const MAX_REQUESTS: usize = 512;
+pub const MAX_BUFFERED_BYTES: usize = 64 << 20;
 
 pub struct Session {
     pub egress: Arc<Egress>,
@@ -21,6 +22,8 @@ pub struct Session {
     pub dns_limiter: DnsRateLimiter,
     /// This bounds inspected requests, since one HTTP/2 connection carries many.
     pub requests: Arc<Semaphore>,
+    /// This bounds the bytes of bodies that are held to be signed.
+    pub buffered: Semaphore,
 }
 
 impl Session {
@@ -31,6 +34,7 @@ impl Session {
             names: Mutex::new(Names::open(names_file)),
             dns_limiter: DnsRateLimiter::default(),
             requests,
+            buffered: Semaphore::new(MAX_BUFFERED_BYTES),
         }
     }
 

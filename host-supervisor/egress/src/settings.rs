@@ -119,6 +119,10 @@ impl Settings {
         Ok(rules)
     }
 
+    pub fn has_profile(&self, name: &str) -> bool {
+        self.profiles.contains_key(name)
+    }
+
     pub fn resolver(&self) -> Result<&TokioResolver> {
         self.resolver.get_or_init(|| build_resolver(&self.name_servers)).as_ref().map_err(Clone::clone)
     }

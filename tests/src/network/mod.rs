@@ -11,6 +11,7 @@
 //! | `$RAW` | A listener whose connections the test accepts by hand |
 
 mod audit;
+pub mod aws;
 mod certificates;
 mod namespace;
 mod port;

@@ -18,6 +18,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_stream::{Stream, StreamExt};
 
 use super::web::Site;
+use super::{TOKEN, aws};
 use crate::Cmd;
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
@@ -31,13 +32,22 @@ pub async fn reply(site: &Site, mut request: Request<Incoming>) -> Response<Body
     let (route, rest) = uri.path()[1..].split_once('/').unwrap_or((&uri.path()[1..], ""));
     let credential = request.headers().get("authorization").map_or("", |value| value.to_str().unwrap());
     let credential = credential.to_owned();
+    let host = request.headers().get("host").map_or(uri.host(), |host| host.to_str().ok());
     let reply = match route {
+        _ if host.is_some_and(|host| host.starts_with(aws::HOST)) => {
+            return aws::reply(&site.folder, request).await.map(full_body);
+        }
         "echo" => reply.body(full_body(request.into_body().collect().await.unwrap().to_bytes())),
         "never" => std::future::pending().await,
         "status" => reply.status(rest).body(full_body("")),
         "redirect" => reply.status(302).header("location", uri.query().unwrap()).body(full_body("")),
         "leak" => return leak(rest, &credential),
-        "git" => return git(site, rest, request).await,
+        "query" => reply.body(full_body(format!("{}\n", uri.query().unwrap_or_default()))),
+        "git" => return git(site, "repo", rest, request).await,
+        "private.git" if credential == basic("x-access-token", TOKEN) => {
+            return git(site, route, rest, request).await;
+        }
+        "private.git" => reply.status(401).header("www-authenticate", "Basic realm=git").body(full_body("")),
         "feed" => {
             let pieces = UnboundedReceiverStream::new(site.feed.lock().unwrap().take().unwrap());
             reply.header("content-type", "text/event-stream").body(streamed(pieces.map(Frame::data)))
@@ -58,6 +68,10 @@ pub async fn reply(site: &Site, mut request: Request<Incoming>) -> Response<Body
         _ => reply.body(full_body("hello\n")),
     };
     reply.unwrap()
+}
+
+fn basic(user: &str, password: &str) -> String {
+    format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")))
 }
 
 fn full_body(data: impl Into<Bytes>) -> Body {
@@ -121,16 +135,19 @@ fn leak(form: &str, credential: &str) -> Response<Body> {
     reply.unwrap()
 }
 
-/// Git's smart protocol, for the repository `repo`.
-async fn git(site: &Site, path: &str, request: Request<Incoming>) -> Response<Body> {
-    let upload = Cmd::new("git").words("upload-pack --stateless-rpc").arg(site.folder.join("repo"));
+/// Git's smart protocol, for fetches and pushes.
+async fn git(site: &Site, repository: &str, path: &str, request: Request<Incoming>) -> Response<Body> {
+    let is_push = request.uri().to_string().ends_with("git-receive-pack");
+    let service = if is_push { "receive-pack" } else { "upload-pack" };
+    let git = Cmd::new("git").arg(service).arg("--stateless-rpc").arg(site.folder.join(repository));
     let (kind, data) = if path == "info/refs" {
-        let refs = upload.arg("--advertise-refs").run().stdout;
-        ("advertisement", [b"001e# service=git-upload-pack\n0000", &refs[..]].concat())
+        let title = format!("# service=git-{service}\n");
+        let refs = git.arg("--advertise-refs").run().stdout;
+        ("advertisement", [format!("{:04x}{title}0000", title.len() + 4).into_bytes(), refs].concat())
     } else {
-        ("result", upload.input(request.into_body().collect().await.unwrap().to_bytes()).run().stdout)
+        ("result", git.input(request.into_body().collect().await.unwrap().to_bytes()).run().stdout)
     };
-    let kind = format!("application/x-git-upload-pack-{kind}");
+    let kind = format!("application/x-git-{service}-{kind}");
     Response::builder().header("content-type", kind).body(full_body(data)).unwrap()
 }
 

@@ -39,6 +39,7 @@ pub(super) struct Site {
 #[derive(Debug)]
 pub struct SeenRequest {
     pub path: String,
+    pub query: String,
     pub http2: bool,
     headers: HeaderMap,
 }
@@ -110,6 +111,7 @@ async fn serve(site: Arc<Site>, stream: impl AsyncRead + AsyncWrite + Unpin + Se
         let headers = request.headers().clone();
         site.seen.lock().unwrap().push(SeenRequest {
             path,
+            query: request.uri().query().unwrap_or_default().into(),
             http2: request.version() == Version::HTTP_2,
             headers,
         });

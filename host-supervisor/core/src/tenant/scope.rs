@@ -164,6 +164,8 @@ impl Tenant {
             hosts: Vec::new(),
             header: String::new(),
             basic_user: None,
+            query: None,
+            service: None,
             labels,
             source: Source::Value(value),
         };

@@ -12,18 +12,19 @@ use hyper::body::Incoming;
 use hyper::http::request::Parts;
 use hyper::{Method, Response, StatusCode};
 
-use super::headers;
+use super::inject::{InScope, Injected, inject};
 use super::reply::{self, Reply};
 use super::request_guard::RequestGuard;
 use super::scrub::{PatternCache, Patterns};
 use super::websocket::{Tunnel, Upgrade};
+use super::{headers, stray_placeholder};
 use crate::audit::{Entry, Outcome};
 use crate::effective_policy::EffectivePolicy;
 use crate::flow::Flow;
 use crate::http_client::{self, Protocol, Sender};
 use crate::policy::rule::Rule;
 use crate::policy::{Request, RequestApproval};
-use crate::secrets::{Revealed, placeholder};
+use crate::secrets::Revealed;
 use crate::session::MAX_REQUESTS;
 use crate::tcp::Socket;
 
@@ -129,23 +130,29 @@ impl Exchange {
         let patterns =
             lock(&self.pattern_cache).patterns_of(revealed_secrets.iter().map(|(_, secret)| secret));
         headers::normalize(&mut head, &self.flow.to, is_websocket, patterns.is_some());
-        let sent =
-            inject(&mut head, revealed_secrets.iter().filter(|(index, _)| approval.secrets.contains(index)));
-        guard.entry.secrets =
-            sent.iter().map(|&index| effective.secrets[index].record.name.clone()).collect();
-
         let is_head = head.method == Method::HEAD;
         let traffic = guard.traffic.clone();
         let body = body.map_frame(move |frame| {
             traffic.sent.fetch_add(frame.data_ref().map_or(0, Bytes::len) as u64, Relaxed);
             frame
         });
+        let in_scope: Vec<_> = revealed_secrets
+            .iter()
+            .filter(|(index, _)| approval.secrets.contains(index))
+            .map(|(index, revealed)| InScope { index: *index, secret: &effective.secrets[*index], revealed })
+            .collect();
+        let injected = inject(&mut head, body.boxed(), &in_scope, &self.flow.session.buffered).await;
+        let Injected { body, sent, _buffered } =
+            injected.map_err(|(status, reason)| deny(guard, status, reason))?;
+        guard.entry.secrets =
+            sent.iter().map(|&index| effective.secrets[index].record.name.clone()).collect();
+        self.note_stray_placeholder(effective, &approval, &head, guard);
+
         let version = head.version;
-        let mut response =
-            sender.send(hyper::Request::from_parts(head, body.boxed())).await.map_err(|error| {
-                let bad_gateway = fail(guard, format_args!("the server gave no answer: {error}"));
-                if error.is_parse() { bad_gateway } else { ForwardError::Broken(error) }
-            })?;
+        let mut response = sender.send(hyper::Request::from_parts(head, body)).await.map_err(|error| {
+            let bad_gateway = fail(guard, format_args!("the server gave no answer: {error}"));
+            if error.is_parse() { bad_gateway } else { ForwardError::Broken(error) }
+        })?;
         guard.entry.status = response.status().as_u16().into();
         if response.status() == StatusCode::UNAUTHORIZED {
             sent.iter().for_each(|&index| effective.secrets[index].invalidate());
@@ -153,6 +160,9 @@ impl Exchange {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS && !is_websocket {
             return Err(fail(guard, "the server switched protocols unasked"));
         }
+        // A signing key is never sent, so only errors can echo anything. Objects must keep their length and encoding.
+        let is_signed_only = revealed_secrets.iter().all(|(_, secret)| secret.aws.is_some());
+        let patterns = patterns.filter(|_| !(is_signed_only && response.status().is_success()));
         let Some(scrubbing) = &patterns else { return Ok((response, None, None)) };
         // A scrubbed body has no length, so it needs chunks even if the server has none.
         *response.version_mut() = version;
@@ -235,6 +245,25 @@ impl Exchange {
         Ok(approval)
     }
 
+    fn note_stray_placeholder(
+        &self,
+        effective: &EffectivePolicy,
+        approval: &RequestApproval,
+        head: &Parts,
+        guard: &mut RequestGuard,
+    ) {
+        if !stray_placeholder::may_have_any(head) {
+            return;
+        }
+        let advice = effective.secrets.iter().enumerate().find_map(|(index, secret)| {
+            stray_placeholder::advice(head, &self.flow.to.target, secret, approval.secrets.contains(&index))
+        });
+        if let Some(advice) = advice {
+            self.flow.session.egress.audit.advise(&advice);
+            guard.entry.reason = advice;
+        }
+    }
+
     /// Reveals every secret of this host, by index, since a reply may echo one from an earlier request.
     async fn reveal(
         &self,
@@ -253,19 +282,4 @@ impl Exchange {
         }
         Ok(revealed_secrets)
     }
-}
-
-/// Sets the headers, and returns which secrets were used. Of two for one header, the first wins, unless the
-/// guest put the other's placeholder there.
-fn inject<'a>(head: &mut Parts, secrets: impl Iterator<Item = &'a (usize, Revealed)>) -> Vec<usize> {
-    let mut chosen: Vec<_> = secrets.collect();
-    chosen.sort_by_key(|(_, Revealed { name, header, .. })| {
-        let given = head.headers.get(&header.0).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        (header.0.to_string(), !given.ends_with(&placeholder(name)))
-    });
-    chosen.dedup_by_key(|(_, secret)| secret.header.0.clone());
-    for (_, Revealed { header: (name, value), .. }) in &chosen {
-        head.headers.insert(name, value.clone());
-    }
-    chosen.iter().map(|(index, _)| *index).collect()
 }

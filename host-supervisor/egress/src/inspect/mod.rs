@@ -4,10 +4,13 @@
 
 mod exchange;
 mod headers;
+mod inject;
 mod reply;
 mod request_guard;
 pub mod scrub;
 mod serve;
+pub mod sigv4;
+pub mod stray_placeholder;
 mod websocket;
 
 pub use self::serve::serve;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::utf8_percent_encode;
 
+use crate::secrets::place::URL_ESCAPED;
 use crate::secrets::{Revealed, placeholder};
 
-const URL_ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 /// A shorter encoding would turn up in replies by chance.
 const MIN_ENCODED_LEN: usize = 8;
 
@@ -32,7 +32,8 @@ fn forms_of(secret: &Revealed) -> Vec<String> {
     encoded.retain(|form| form.len() >= MIN_ENCODED_LEN);
     let escaped =
         [utf8_percent_encode(value, URL_ESCAPED).to_string(), json.replace('/', "\\/"), json.into()];
-    [value.clone(), secret.token.clone()].into_iter().chain(escaped).chain(encoded).collect()
+    let tokens = secret.tokens.iter().flat_map(|token| [token.clone(), token.replace('/', "\\/")]);
+    [value.clone()].into_iter().chain(tokens).chain(escaped).chain(encoded).collect()
 }
 
 impl Patterns {
@@ -86,22 +87,17 @@ impl Patterns {
     }
 }
 
-/// Keeps the last patterns that a connection used, with the names, values and tokens that they are for.
+/// Keeps the last patterns that a connection used, with the secrets that they are for.
 #[derive(Default)]
-pub struct PatternCache(Vec<[String; 3]>, Option<Arc<Patterns>>);
+pub struct PatternCache(Vec<Revealed>, Option<Arc<Patterns>>);
 
 impl PatternCache {
     pub fn patterns_of<'a>(
         &mut self,
         secrets: impl Iterator<Item = &'a Revealed> + Clone,
     ) -> Option<Arc<Patterns>> {
-        let scrubbed = secrets.clone().filter(|secret| secret.is_scrubbed);
-        let parts = scrubbed.map(|Revealed { name, value, token, .. }| [name, value, token]);
-        if !parts.clone().eq(self.0.iter().map(<[String; 3]>::each_ref)) {
-            *self = Self(
-                parts.map(|parts| parts.map(String::clone)).collect(),
-                Patterns::of(secrets).map(Arc::new),
-            );
+        if !secrets.clone().eq(&self.0) {
+            *self = Self(secrets.clone().cloned().collect(), Patterns::of(secrets).map(Arc::new));
         }
         self.1.clone()
     }
@@ -153,13 +149,11 @@ mod tests {
     use super::*;
 
     fn patterns(values: &[&str]) -> Arc<Patterns> {
-        let header = (hyper::header::AUTHORIZATION, 0.into());
         let secret = |value: &&str| Revealed {
             name: "KEY".into(),
             value: (*value).into(),
-            token: (*value).into(),
-            header: header.clone(),
             is_scrubbed: true,
+            ..Revealed::default()
         };
         Arc::new(Patterns::of(values.iter().map(secret).collect::<Vec<_>>().iter()).unwrap())
     }

@@ -38,6 +38,8 @@ pub struct Policy {
     pub deny: Vec<Rule>,
     pub grants: Vec<Grant>,
     pub checkpoint_on: Vec<Rule>,
+    /// A connection that no rule covers waits for an answer.
+    pub ask: bool,
     pub limits: std::sync::Arc<Limits>,
 }
 
@@ -49,6 +51,10 @@ pub enum Refusal {
     DeniedBy(String),
     #[error("{0} is not a public address; only config.toml can open it, for a rule that names the host")]
     NotPublic(IpAddr),
+    #[error(
+        "it is pinned only for port {0}; dial that port, or change its entry under [egress.hosts] in config.toml"
+    )]
+    PinnedPort(u16),
     #[error("the secret {0} is sent only over TLS; use https, or list the host under `plain` in config.toml")]
     NeedsTls(String),
     #[error("a rule on paths applies, and this path could be read in more than one way")]
@@ -149,7 +155,9 @@ impl Policy {
         if let Some(address) =
             private_address(resolved).filter(|&address| !self.limits.opens_private(to, address))
         {
-            return Err(Refusal::NotPublic(address));
+            let pinned_port =
+                self.limits.pin_of(to).filter(|pin| pin.address == address).and_then(|pin| pin.port);
+            return Err(pinned_port.map_or(Refusal::NotPublic(address), Refusal::PinnedPort));
         }
         let mut allow_rules = self.allow_rules_for(to, resolved);
         let connection_rule = allow_rules.clone().find(|rule| !rule.is_http());
@@ -164,6 +172,25 @@ impl Policy {
                 || has_checkpoints
                 || deny_rules.next().is_some(),
         })
+    }
+
+    /// Returns whether a connection waits for an answer. `known` is its address, if that needs no lookup.
+    pub fn asks_about(&self, to: &Destination, known: Option<ResolvedAddress>) -> bool {
+        let is_private = matches!(to.target, Target::Address(_)) && private_address(known).is_some();
+        // A name that `*` covers and that is pinned to a private address still needs a rule of its own.
+        let pinned =
+            self.limits.pin_of(to).map(|pin| ResolvedAddress { address: pin.address, is_own: false });
+        self.ask && !is_private && self.check_connection(to, known.or(pinned)) == Err(Refusal::NoRule)
+    }
+
+    /// Returns whether a connection to some port of this name could be approved.
+    pub fn may_ask_about(&self, name: &str) -> bool {
+        let target = Target::Name(name.into());
+        let deny_rules: Vec<_> =
+            self.deny_rules().filter(|rule| !rule.is_http() && rule.matches_host(&target)).collect();
+        let after_denied =
+            deny_rules.iter().flat_map(|rule| &rule.ports).filter_map(|ports| ports.end().checked_add(1));
+        self.ask && after_denied.chain([1]).any(|port| !deny_rules.iter().any(|denial| denial.has_port(port)))
     }
 
     /// A connection by address can't be held to a name's HTTP rules, so any deny rule for its SNI refuses it.
@@ -225,11 +252,15 @@ fn private_address(resolved: Option<ResolvedAddress>) -> Option<IpAddr> {
 }
 
 impl Limits {
-    fn opens_private(&self, to: &Destination, address: IpAddr) -> bool {
-        let pin = match &to.target {
+    pub fn pin_of(&self, to: &Destination) -> Option<&Pin> {
+        match &to.target {
             Target::Name(name) => self.pins.get(name),
             Target::Address(_) => None,
-        };
+        }
+    }
+
+    fn opens_private(&self, to: &Destination, address: IpAddr) -> bool {
+        let pin = self.pin_of(to);
         let real = Destination { target: Target::Address(address), port: to.port };
         pin.is_some_and(|pin| pin.address == address && pin.port.is_none_or(|port| port == to.port))
             || self.private.iter().any(|rule| rule.covers(&real))

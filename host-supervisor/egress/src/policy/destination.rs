@@ -19,7 +19,7 @@ impl fmt::Display for Target {
 }
 
 /// The guest asked for this host and port.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Destination {
     pub target: Target,
     pub port: u16,
@@ -37,4 +37,11 @@ pub struct ResolvedAddress {
     pub address: IpAddr,
     /// An address of this host counts as private, whatever it looks like.
     pub is_own: bool,
+}
+
+impl ResolvedAddress {
+    /// Returns whether a connection to it would stay on this host.
+    pub fn is_local(&self) -> bool {
+        self.is_own || self.address.is_loopback() || self.address.is_unspecified()
+    }
 }

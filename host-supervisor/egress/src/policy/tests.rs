@@ -94,6 +94,28 @@ fn the_operator_opens_a_private_address_only_for_rules_that_name_the_host() {
 }
 
 #[test]
+fn only_what_an_allow_rule_would_open_is_asked_about() {
+    let pins = [("pin.test".into(), Pin { address: Ipv4Addr::LOCALHOST.into(), port: Some(8443) })].into();
+    let limits = Arc::new(Limits { pins, private: rules(&["10.0.0.0/8"], ALL_PORTS), ..Limits::default() });
+    let policy = Policy { ask: true, limits, ..policy(&["allowed.test"], &["denied.test", "a.test:1-22"]) };
+    let asks = |host, port| policy.asks_about(&to(host, port), None);
+    assert!(asks("a.test", 443) && asks("allowed.test", 22) && asks("pin.test", 8443));
+    assert!(
+        !asks("a.test", 22)
+            && !asks("allowed.test", 443)
+            && !asks("denied.test", 443)
+            && !asks("pin.test", 443)
+    );
+    assert!(policy.may_ask_about("a.test") && !policy.may_ask_about("denied.test"));
+    let asks_at = |address: &&str| policy.asks_about(&to(address, 443), Some(at(address)));
+    assert!(PUBLIC.iter().all(asks_at) && !PRIVATE.iter().any(asks_at));
+    assert_eq!(
+        policy.check_connection(&to("pin.test", 443), Some(at("127.0.0.1"))),
+        Err(Refusal::PinnedPort(8443))
+    );
+}
+
+#[test]
 fn the_hosts_own_public_address_is_blocked() {
     let own = ResolvedAddress { is_own: true, ..at(PUBLIC[0]) };
     let refusal = policy(&["a.test"], &[]).check_connection(&to("a.test", 443), Some(own));

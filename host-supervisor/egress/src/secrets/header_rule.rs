@@ -5,9 +5,10 @@
 use airlock_common::error::{Context, Result, error};
 use hyper::header::HeaderValue;
 
+use super::place::VALUE_MARK;
 use super::record::SecretRecord;
 use super::registry::Secrets;
-use super::secret::{Secret, TEXT_SOURCE, VALUE_MARK};
+use super::secret::{Secret, TEXT_SOURCE};
 use super::source::Source;
 
 const REFERENCE_SOURCE: &str = "reference";

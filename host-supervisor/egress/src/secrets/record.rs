@@ -17,6 +17,12 @@ pub struct SecretRecord {
     pub hosts: Vec<String>,
     pub header: String,
     pub basic_user: Option<String>,
+    /// The value goes in the query parameter of this name, and not in the header.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub query: Option<String>,
+    /// This names a preset, whose places are used and not the header.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
     /// This names the kind of source that is sealed.
     pub source: String,
     /// This holds the value or its source, encrypted.

@@ -10,9 +10,11 @@ use airlock_common::refusal::Refusal;
 use airlock_common::units;
 use hyper::header::AUTHORIZATION;
 
+use super::place::{DEFAULT_HEADER, Spec, VALUE_MARK};
 use super::record::SecretRecord;
 use super::seal::Seal;
-use super::secret::{DEFAULT_HEADER, Secret, VALUE_MARK};
+use super::secret::{Revealed, Secret};
+use super::services;
 use super::source::Source;
 
 pub struct NewSecret {
@@ -23,6 +25,9 @@ pub struct NewSecret {
     /// If this is empty, the secret is sent as a bearer token.
     pub header: String,
     pub basic_user: Option<String>,
+    pub query: Option<String>,
+    /// This names a preset. Its hosts are used unless `hosts` has any.
+    pub service: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub source: Source,
 }
@@ -72,20 +77,42 @@ impl Secrets {
         lock(&self.by_id).values().cloned().collect()
     }
 
+    /// Returns the name and value of each of the owner's secrets, so that the caller can keep them out of a log.
+    /// It runs no command, and may block on a file.
+    pub fn known_values(&self, owner: &str) -> Vec<(String, String)> {
+        let mut values = Vec::new();
+        for secret in self.list().iter().filter(|secret| secret.record.owner == owner) {
+            let Some(Revealed { name, value, tokens, .. }) = secret.peek() else { continue };
+            values.extend([value].into_iter().chain(tokens).map(|value| (name.clone(), value)));
+        }
+        values
+    }
+
     /// Checks and seals a new secret, and tests that its source gives a usable value. Nothing changes until
     /// [`crate::Gateway::insert_secret`].
     pub async fn prepare(&self, new: NewSecret) -> Result<Arc<Secret>> {
-        let NewSecret { owner, name, hosts, header, basic_user, labels, source } = new;
+        let NewSecret { owner, name, mut hosts, header, basic_user, query, service, labels, source } = new;
+        let service = service.as_deref().map(services::find).transpose()?;
+        if let Some(service) = service.filter(|_| hosts.is_empty()) {
+            hosts = service.hosts.iter().map(|&host| host.into()).collect();
+        }
         if !hosts.is_empty() {
             check_name(&name)?;
         }
         let old = self.find(&owner, &name).ok();
-        let header = match (&basic_user, header.is_empty()) {
-            (None, true) => DEFAULT_HEADER.into(),
-            (None, false) => header,
-            (Some(user), true) if !user.contains(':') => format!("{AUTHORIZATION}: Basic {VALUE_MARK}"),
-            (Some(_), _) => {
-                return Err(error!(Invalid, "Basic takes a user with no colon, and no header of your own"));
+        let header = match (header.as_str(), &basic_user, &query, service.map(|service| service.places[0])) {
+            ("", None, None, None) => DEFAULT_HEADER.into(),
+            (header, None, None, None) | ("", None, None, Some(Spec::Header(header))) => header.into(),
+            ("", Some(user), None, None) if user.contains(':') => {
+                return Err(error!(Invalid, "Basic takes a user with no colon"));
+            }
+            ("", Some(_), None, None) => format!("{AUTHORIZATION}: Basic {VALUE_MARK}"),
+            ("", None, Some(_), None) | ("", None, None, Some(_)) => String::new(),
+            _ => {
+                return Err(error!(
+                    Invalid,
+                    "give only one of a service, a header, a Basic user and a query parameter"
+                ));
             }
         };
         let mut record = SecretRecord {
@@ -99,6 +126,8 @@ impl Secrets {
             hosts,
             header,
             basic_user,
+            query,
+            service: service.map(|service| service.name.into()),
             source: source.kind().into(),
             sealed: String::new(),
         };

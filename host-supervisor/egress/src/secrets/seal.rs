@@ -14,7 +14,12 @@ pub struct Seal(LessSafeKey);
 
 /// Whoever can change the records but not read the key can't aim a value at another host.
 fn associated_data(record: &SecretRecord) -> Aad<String> {
-    Aad::from(serde_json::json!([record.id, record.hosts, record.header, record.basic_user]).to_string())
+    let mut data = serde_json::json!([record.id, record.hosts, record.header, record.basic_user]).to_string();
+    // A record from before these two fields must still open.
+    if record.query.is_some() || record.service.is_some() {
+        data += &serde_json::json!([record.query, record.service]).to_string();
+    }
+    Aad::from(data)
 }
 
 impl Seal {
@@ -63,6 +68,7 @@ fn a_sealed_value_opens_only_for_its_own_hosts() {
     let mut record = SecretRecord { hosts: vec!["a.test".into()], ..SecretRecord::default() };
     record.sealed = seal.seal(&record, &Source::Value("hush".into())).unwrap();
     assert!(matches!(seal.unseal(&record), Ok(Source::Value(value)) if value == "hush"));
+    assert!(seal.unseal(&SecretRecord { query: Some("q".into()), ..record.clone() }).is_err());
     record.hosts.push("b.test".into());
     assert!(seal.unseal(&record).is_err());
 }

@@ -1,44 +1,44 @@
-//! One secret: where it may go, and how it is put into a request.
+//! One secret: the hosts that it may go to, and its places in a request.
 
-use airlock_common::error::{Context, Result, error};
+use airlock_common::error::{Context, Result};
 use airlock_common::refusal::Refusal;
-use base64::prelude::{BASE64_STANDARD, Engine};
-use hyper::header::{HeaderName, HeaderValue};
+use aws_credential_types::Credentials;
+use hyper::http::request::Parts;
 
+use super::place::{Place, Spec};
 use super::record::SecretRecord;
 use super::source::{Fetcher, Source};
+use super::{services, value};
 use crate::policy::Grant;
 use crate::policy::rule::{Hosts, Rule, TLS_PORT};
 
 /// This is the `source` of a header rule that holds its own text.
 pub const TEXT_SOURCE: &str = "text";
-pub const VALUE_MARK: &str = "{}";
-pub const DEFAULT_HEADER: &str = "Authorization: Bearer {}";
-/// These decide where a request goes or ends.
-const RESERVED_HEADERS: [&str; 6] =
-    ["host", "connection", "content-length", "transfer-encoding", "upgrade", "te"];
+pub const PLACEHOLDER_PREFIX: &str = "airlock-secret-";
 
 /// The guest gets this in place of the value.
 pub fn placeholder(name: &str) -> String {
-    format!("airlock-secret-{name}")
+    format!("{PLACEHOLDER_PREFIX}{name}")
 }
 
 pub struct Secret {
     pub record: SecretRecord,
     pub grant: Grant,
-    pub header: HeaderName,
-    /// This is the header's value, with [`VALUE_MARK`] where the secret goes.
-    template: String,
+    /// There is at least one, and only a service has more.
+    places: Vec<Place>,
+    git_place: Option<Place>,
     fetcher: Result<Fetcher>,
 }
 
 /// A value, ready to send. It has no `Debug`, so it can't slip into a log.
+#[derive(Clone, Default, PartialEq)]
 pub struct Revealed {
     pub name: String,
     pub value: String,
-    /// The header carries this: the value, or its Basic encoding.
-    pub token: String,
-    pub header: (HeaderName, HeaderValue),
+    /// These are as secret as the value: its Basic encoding, or a session token.
+    pub tokens: Vec<String>,
+    /// This is set if the secret signs requests. The value is then its secret key.
+    pub aws: Option<Credentials>,
     /// A header rule's own text is not scrubbed, since it may be short and common.
     pub is_scrubbed: bool,
 }
@@ -55,38 +55,57 @@ impl Secret {
             return Err(Refusal::SecretNeedsHosts.into_error());
         }
         hosts.iter_mut().for_each(|rule| rule.text = format!("secret {}", record.name));
-        let parts = record.header.split_once(':').and_then(|(name, template)| {
-            let name = name
-                .trim()
-                .parse::<HeaderName>()
-                .ok()
-                .filter(|name| !RESERVED_HEADERS.contains(&name.as_str()))?;
-            (template.contains(VALUE_MARK) && HeaderValue::from_str(template).is_ok())
-                .then(|| (name, template.trim().to_owned()))
-        });
-        // The text is not repeated, since the value may have been typed into it.
-        let (header, template) = parts.ok_or_else(|| {
-            error!(Invalid, "give the header as in '{DEFAULT_HEADER}', with {VALUE_MARK} for the value; Host and the framing headers can't carry one")
-        })?;
+        let service = record.service.as_deref().map(services::find).transpose()?;
+        let specs = match (service, &record.query, &record.basic_user) {
+            (Some(service), ..) => service.places.to_vec(),
+            (None, Some(name), _) => vec![Spec::Query(name)],
+            (None, None, Some(user)) => vec![Spec::Basic(user)],
+            (None, None, None) => vec![Spec::Header(&record.header)],
+        };
+        let places = specs.into_iter().map(Place::parse).collect::<Result<_>>()?;
+        let git_place =
+            service.and_then(|service| service.git_user).map(|user| Place::Basic { user: user.into() });
         let grant = Grant { secret: record.name.clone(), hosts, allows: true };
-        Ok(Self { record, grant, header, template, fetcher: source.map(Fetcher::new) })
+        Ok(Self { record, grant, places, git_place, fetcher: source.map(Fetcher::new) })
+    }
+
+    pub(crate) fn signs(&self) -> bool {
+        matches!(self.places[0], Place::Signature)
+    }
+
+    pub(crate) fn place_in(&self, head: &Parts) -> &Place {
+        let placeholder = placeholder(&self.record.name);
+        let for_git = self.git_place.as_ref().filter(|_| services::is_git_path(head.uri.path()));
+        let expected = || self.places.iter().find(|place| place.holds(head, &placeholder));
+        for_git.or_else(expected).unwrap_or(&self.places[0])
     }
 
     pub async fn reveal(&self) -> Result<Revealed> {
-        let name = &self.record.name;
-        let fetching = async { self.fetcher.as_ref().map_err(Clone::clone)?.fetch().await };
-        let value = fetching.await.context(format_args!("secret {name}"))?;
-        let token = match &self.record.basic_user {
-            Some(user) => BASE64_STANDARD.encode(format!("{user}:{value}")),
-            None => value.clone(),
-        };
-        let mut header = HeaderValue::from_bytes(self.template.replace(VALUE_MARK, &token).as_bytes())
-            .map_err(|_| {
-                error!(Invalid, "secret {name}: its value can't go in a header; give one line of text")
-            })?;
-        header.set_sensitive(true);
+        let revealing = async { self.parse(&self.fetcher.as_ref().map_err(Clone::clone)?.fetch().await?) };
+        revealing.await.context(format_args!("secret {}", self.record.name))
+    }
+
+    pub(super) fn peek(&self) -> Option<Revealed> {
+        self.parse(&self.fetcher.as_ref().ok()?.peek()?).ok()
+    }
+
+    fn parse(&self, bytes: &[u8]) -> Result<Revealed> {
+        let text = value::decode(bytes)?;
+        let name = self.record.name.clone();
         let is_scrubbed = self.record.source != TEXT_SOURCE;
-        Ok(Revealed { name: name.clone(), value, token, is_scrubbed, header: (self.header.clone(), header) })
+        if !self.signs() {
+            value::check_line(text)?;
+            let tokens =
+                self.places.iter().chain(&self.git_place).filter_map(|place| place.encoded(text)).collect();
+            return Ok(Revealed { name, value: text.into(), tokens, aws: None, is_scrubbed });
+        }
+        let keys = value::aws_credentials(text)?;
+        // S3's error for a bad signature quotes the request, both as text and as hex bytes.
+        let in_hex =
+            |token: &str| token.bytes().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(" ");
+        let tokens =
+            keys.session_token().into_iter().flat_map(|token| [token.into(), in_hex(token)]).collect();
+        Ok(Revealed { name, value: keys.secret_access_key().into(), tokens, aws: Some(keys), is_scrubbed })
     }
 
     /// Makes the next request fetch the value again, after a server has refused it.

@@ -1,6 +1,8 @@
 //! Fetches a secret's value from its source. No error here holds any of the value.
 
-use std::path::PathBuf;
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +16,8 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-const MAX_VALUE_BYTES: usize = 16 << 10;
+use super::value::MAX_VALUE_BYTES;
+
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 /// Vaults are slow, and count requests.
 const OUTPUT_CACHE_TTL: Duration = Duration::from_secs(30);
@@ -56,18 +59,27 @@ impl Fetcher {
         self.is_stale.store(true, Relaxed);
     }
 
-    pub async fn fetch(&self) -> Result<String> {
-        let bytes = match &self.source {
-            Source::Value(value) => value.clone().into_bytes(),
-            Source::Variable(name) => std::env::var(name)
-                .map(String::into_bytes)
-                .map_err(|_| Refusal::SecretVariableUnset(name.clone()).into_error())?,
-            Source::File(path) => read(path.clone()).await?,
-            Source::Command(script) => self.command_output(script).await?,
-        };
-        match str::from_utf8(&bytes).map(|text| text.trim_start_matches('\u{feff}').trim()) {
-            Ok(value) if !value.is_empty() && bytes.len() <= MAX_VALUE_BYTES => Ok(value.into()),
-            _ => Err(error!(Invalid, "its value is empty, over 16 KiB or not UTF-8; give one line of text")),
+    pub async fn fetch(&self) -> Result<Vec<u8>> {
+        match &self.source {
+            Source::Value(value) => Ok(value.clone().into_bytes()),
+            Source::Variable(name) => std::env::var_os(name)
+                .map(OsStringExt::into_vec)
+                .ok_or_else(|| Refusal::SecretVariableUnset(name.clone()).into_error()),
+            Source::File(path) => {
+                let path = path.clone();
+                blocking(move || read(&path)).await
+            }
+            Source::Command(script) => self.command_output(script).await,
+        }
+    }
+
+    /// Returns the value if that needs no command to be run. It may block on a file.
+    pub fn peek(&self) -> Option<Vec<u8>> {
+        match &self.source {
+            Source::Value(value) => Some(value.clone().into_bytes()),
+            Source::Variable(name) => std::env::var_os(name).map(OsStringExt::into_vec),
+            Source::File(path) => read(path).ok(),
+            Source::Command(_) => self.last_run.try_lock().ok()?.as_ref()?.1.clone().ok(),
         }
     }
 
@@ -93,22 +105,18 @@ impl Fetcher {
     }
 }
 
-async fn read(path: PathBuf) -> Result<Vec<u8>> {
+fn read(path: &Path) -> Result<Vec<u8>> {
     if !path.is_absolute() {
         return Err(error!(Invalid, "{} is relative; give the file's full path", path.display()));
     }
-    blocking(move || {
-        use std::io::Read;
-        let reading = format!("reading {}", path.display());
-        let mut bytes = Vec::new();
-        // A FIFO would block this thread for ever.
-        let file = path
-            .canonicalize()
-            .and_then(|real| airlock_common::files::open_untrusted(&real))
-            .context(&reading)?;
-        file.take(MAX_VALUE_BYTES as u64 + 1).read_to_end(&mut bytes).context(reading).map(|_| bytes)
-    })
-    .await
+    let reading = format!("reading {}", path.display());
+    let mut bytes = Vec::new();
+    // A FIFO would block this thread for ever.
+    let file = path
+        .canonicalize()
+        .and_then(|real| airlock_common::files::open_untrusted(&real))
+        .context(&reading)?;
+    file.take(MAX_VALUE_BYTES as u64 + 1).read_to_end(&mut bytes).context(reading).map(|_| bytes)
 }
 
 async fn run(script: &str) -> Result<Vec<u8>> {

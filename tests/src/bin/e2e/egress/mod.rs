@@ -1,10 +1,13 @@
 //! The gateway. Each test has a home and servers of its own: see `airlock_tests::network`.
 
+mod asking;
 mod audit;
 mod inspection;
 mod isolation;
+mod profiles;
 mod rules;
 mod secrets;
+mod services;
 mod snapshots;
 mod tools;
 mod transport;
@@ -17,6 +20,9 @@ pub fn tests() -> Vec<Test> {
         transport::tests(),
         inspection::tests(),
         secrets::tests(),
+        services::tests(),
+        profiles::tests(),
+        asking::tests(),
         tools::tests(),
         audit::tests(),
         snapshots::tests(),
