@@ -137,6 +137,9 @@ pub struct ForkFlags {
     /// How many copies
     #[arg(short = 'n', long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
     count: u32,
+    /// Name them PREFIX-1, PREFIX-2 and so on
+    #[arg(long, value_name = "PREFIX", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: Option<String>,
     #[command(flatten)]
     cold: Cold,
     /// Give the copies none of its secrets
@@ -157,11 +160,13 @@ pub async fn roll_back(flags: RollbackFlags, backend: String) -> Result<u8> {
 }
 
 pub async fn fork(flags: ForkFlags, backend: String) -> Result<u8> {
-    let ForkFlags { count, cold, no_secrets, size, source } = flags;
+    let ForkFlags { count, name, cold, no_secrets, size, source } = flags;
     let how = Some(host::Restore { cold: cold.cold, backend, hold: false });
+    let size = size.into_message();
+    let level = (name.is_some() || size.unwrap_or_default() != host::Size::default()).then_some(2);
+    let name_prefix = name.unwrap_or_default();
     let request =
-        host::ForkRequest { source, count, how, no_secrets, size: size.into_message(), ..Default::default() };
-    let level = (request.size.unwrap_or_default() != host::Size::default()).then_some(2);
+        host::ForkRequest { source, count, name_prefix, how, no_secrets, size, ..Default::default() };
     let children = reply_of(connect().await?.api().fork(api_level::request(request, level)).await)?;
     children.sandboxes.iter().take(1).for_each(report_restore);
     children.sandboxes.iter().for_each(|child| print::line(&child.id));

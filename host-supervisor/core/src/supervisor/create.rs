@@ -7,11 +7,9 @@ use std::time::Instant;
 
 use airlock_common::config::{BackendChoice, Config};
 use airlock_common::error::Result;
-use airlock_common::ids::Named;
 use airlock_common::progress::Progress;
-use airlock_common::refusal::Refusal;
 use airlock_common::task::BoxFuture;
-use airlock_common::{ids, units};
+use airlock_common::units;
 use airlock_egress::{Rules, names};
 use airlock_vmm::Size;
 
@@ -43,15 +41,6 @@ pub struct CreateRequest {
     pub egress: Rules,
     pub timeout_policy: Option<TimeoutPolicy>,
     pub notes: serde_json::Value,
-}
-
-/// Holds a name for a sandbox that is being made.
-struct Reservation<'a>(&'a Supervisor, String);
-
-impl Drop for Reservation<'_> {
-    fn drop(&mut self) {
-        self.0.registry().reserved.remove(&self.1);
-    }
 }
 
 impl Supervisor {
@@ -155,19 +144,5 @@ impl Supervisor {
             self.monitor.count_create(began.elapsed(), was_pooled);
             Ok(sandbox)
         })
-    }
-
-    fn reserve(&self, name: &str) -> Result<Option<Reservation<'_>>> {
-        if name.is_empty() {
-            return Ok(None);
-        }
-        ids::check_name(name)?;
-        let mut registry = self.registry();
-        let taken =
-            registry.sandboxes.values().any(|sandbox| sandbox.name() == name && !sandbox.is_removed());
-        if taken || !registry.reserved.insert(name.into()) {
-            return Err(Refusal::SandboxNameTaken(name.into()).into_error());
-        }
-        Ok(Some(Reservation(self, name.into())))
     }
 }

@@ -1,5 +1,6 @@
 //! Makes sandboxes that go on from another's memory and disk, each under a new identity.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use airlock_common::config::Config;
@@ -42,11 +43,13 @@ pub struct ForkOptions {
 
 /// Forks must run to their end, since they clean up after a failure.
 impl Supervisor {
-    /// Forks a sandbox or a checkpoint. It makes all of the children, or none.
+    /// Forks a sandbox or a checkpoint. It makes all of the children, or none. With a prefix, they are named
+    /// PREFIX-1, PREFIX-2 and so on.
     pub async fn fork(
         self: &Arc<Self>,
         source: &str,
         count: u32,
+        name_prefix: &str,
         options: RestoreOptions,
         with_secrets: bool,
     ) -> Result<Vec<Sandbox>> {
@@ -54,7 +57,7 @@ impl Supervisor {
             record.setup.egress.secrets.retain(|_| with_secrets);
             record.setup.egress.headers.retain(|_| with_secrets);
         };
-        self.fork_from(self.find_fork_source(source)?, count, options, Arc::new(adjust)).await
+        self.fork_from(self.find_fork_source(source)?, count, name_prefix, options, Arc::new(adjust)).await
     }
 
     /// Makes all of the children, or none, and returns their records.
@@ -69,7 +72,7 @@ impl Supervisor {
             record.notes = options.notes.clone();
             record.expires_ms = options.expires_ms;
         };
-        let children = self.fork_from(source, count, RestoreOptions::default(), Arc::new(adjust)).await?;
+        let children = self.fork_from(source, count, "", RestoreOptions::default(), Arc::new(adjust)).await?;
         Ok(children.iter().map(|child| child.view().record).collect())
     }
 
@@ -78,6 +81,7 @@ impl Supervisor {
         self: &'a Arc<Self>,
         source: ForkSource,
         count: u32,
+        name_prefix: &'a str,
         options: RestoreOptions,
         adjust: Adjust,
     ) -> BoxFuture<'a, Result<Vec<Sandbox>>> {
@@ -85,6 +89,11 @@ impl Supervisor {
             if count > MAX_FORKS {
                 return Err(error!(Invalid, "{count} forks are too many; make up to {MAX_FORKS} at a time"));
             }
+            let name = |number| {
+                if name_prefix.is_empty() { String::new() } else { format!("{name_prefix}-{number}") }
+            };
+            let names: Vec<String> = (1..=count.max(1)).map(name).collect();
+            let _names = names.iter().map(|name| self.reserve(name)).collect::<Result<Vec<_>>>()?;
             let (owner, machine) = match &source {
                 ForkSource::Sandbox(sandbox) => (sandbox.owner(), sandbox.view().record.setup.machine),
                 ForkSource::Snapshot(snapshot) => {
@@ -93,7 +102,7 @@ impl Supervisor {
             };
             let machine = machine.resized(options.size)?;
             let config = Config::load(&self.home)?;
-            let mut allocations: Vec<_> = (0..count.max(1)).map(|_| self.ledger.allocation(&owner)).collect();
+            let mut allocations: Vec<_> = names.iter().map(|_| self.ledger.allocation(&owner)).collect();
             let mut claim = |machine| {
                 allocations
                     .iter_mut()
@@ -120,8 +129,9 @@ impl Supervisor {
             let permits = Arc::new(Semaphore::new(2 * procfs::cpus()));
             let mut starting = JoinSet::new();
 
-            for allocation in allocations {
+            for (number, (name, allocation)) in names.into_iter().zip(allocations).enumerate() {
                 let mut record = SandboxRecord {
+                    name,
                     parent: snapshot.as_parent(),
                     ..new_record(owner.clone(), setup.clone())
                 };
@@ -136,12 +146,14 @@ impl Supervisor {
                         adjust(&mut record);
                         let started =
                             supervisor.start(&record, &snapshot.folder, &snapshot.record.names, &plan).await;
-                        Some(started.map(|started| (started, allocation)).inspect_err(|_| permits.close()))
+                        let started = started.inspect_err(|_| permits.close());
+                        Some((number, started.map(|started| (started, allocation))))
                     }
                     .in_current_span(),
                 );
             }
-            self.commit_new(starting.join_all().await.into_iter().flatten().collect()).await
+            let in_order: BTreeMap<_, _> = starting.join_all().await.into_iter().flatten().collect();
+            self.commit_new(in_order.into_values().collect()).await
         })
     }
 

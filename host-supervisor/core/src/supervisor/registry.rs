@@ -60,6 +60,15 @@ pub(super) struct Registry {
     pub reserved: HashSet<String>,
 }
 
+/// Holds a name for a sandbox that is being made.
+pub(super) struct Reservation<'a>(&'a Supervisor, String);
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.0.registry().reserved.remove(&self.1);
+    }
+}
+
 impl Supervisor {
     /// Takes over what the last supervisor left. `agent` is the binary that each cold boot gets as its init.
     pub async fn open(
@@ -176,6 +185,21 @@ impl Supervisor {
 
     pub(super) fn registry(&self) -> MutexGuard<'_, Registry> {
         lock(&self.registry)
+    }
+
+    /// An empty name needs no reservation.
+    pub(super) fn reserve(&self, name: &str) -> Result<Option<Reservation<'_>>> {
+        if name.is_empty() {
+            return Ok(None);
+        }
+        ids::check_name(name)?;
+        let mut registry = self.registry();
+        let taken =
+            registry.sandboxes.values().any(|sandbox| sandbox.name() == name && !sandbox.is_removed());
+        if taken || !registry.reserved.insert(name.into()) {
+            return Err(Refusal::SandboxNameTaken(name.into()).into_error());
+        }
+        Ok(Some(Reservation(self, name.into())))
     }
 
     pub(super) async fn begin_work(&self) -> Result<RwLockReadGuard<'_, ()>> {

@@ -111,7 +111,7 @@ impl Tenant {
                 let source = ForkSource::Snapshot(snapshot);
                 Ok(self
                     .supervisor()
-                    .fork_from(source, 1, RestoreOptions::default(), Arc::new(adjust))
+                    .fork_from(source, 1, "", RestoreOptions::default(), Arc::new(adjust))
                     .await?
                     .remove(0))
             }

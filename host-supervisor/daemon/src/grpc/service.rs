@@ -194,13 +194,14 @@ impl supervisor_server::Supervisor for Api {
 
     async fn fork(&self, request: Request<host::ForkRequest>) -> Answer<host::SandboxList> {
         let supervisor = self.supervisor.clone();
-        let host::ForkRequest { source, count, how, no_secrets, goes_with, size, .. } = request.into_inner();
+        let host::ForkRequest { source, count, how, no_secrets, goes_with, size, name_prefix } =
+            request.into_inner();
         let how = convert::restore(how, size).map_err(status)?;
         let (reply, forked) = oneshot::channel();
         let parent = self.find_optional(&goes_with)?;
         tokio::spawn(
             async move {
-                let children = supervisor.fork(&source, count, how, !no_secrets).await;
+                let children = supervisor.fork(&source, count, &name_prefix, how, !no_secrets).await;
                 if let (Ok(children), Some(parent)) = (&children, &parent) {
                     supervisor.remove_sandboxes_with(children, parent).await;
                 }

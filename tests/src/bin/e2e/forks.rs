@@ -46,6 +46,14 @@ fn two_children_have_their_own_sound_disks() {
     let source = Sandbox::create_in(&home, "--name source --ttl 1h --idle-pause 1h -l team=a -e A=1");
     source.sh("echo source >/x");
     source.airlock("fork -n 257").fails(125, "256");
+    source.airlock("fork --name a/b").fails(125, "can't be a name");
+    let named = source.airlock("fork -n 2 --name try").ok();
+    let id_of = |name| home.airlock("inspect --json").arg(name).json()["id"].as_str().unwrap().to_owned();
+    assert_eq!(named, ["try-1", "try-2"].map(id_of).join("\n"));
+    home.airlock("rm try-1").ok();
+    source.airlock("fork -n 3 --name try").fails(125, "named \"try-2\" already");
+    assert_eq!(home.airlock("ls -q").ok().lines().count(), 2);
+    home.airlock("rm try-2").ok();
     let children: [Sandbox; 2] = source.fork();
     assert_eq!(home.airlock("snapshot ls -q").ok(), "");
     for child in &children {
