@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use airlock_common::error::{Result, error};
+use airlock_common::{text, units};
 use airlock_egress::{Rules, names};
 use airlock_image::Config as ImageConfig;
 use airlock_protocol::guest::{Command, Environment};
@@ -13,6 +14,10 @@ use serde::{Deserialize, Serialize};
 const IDEMPOTENCY_KEY: &str = "idempotency_key";
 /// Every wake carries the variables, and must not fail for their size.
 const MAX_ENVIRONMENT_BYTES: usize = 256 << 10;
+/// This is Linux's MAX_ARG_STRLEN.
+const MAX_VARIABLE_BYTES: u64 = 128 << 10;
+/// Linux allows 2 MiB with the usual stack limit. The rest is for arguments, and the variables that the agent adds.
+const MAX_VARIABLES_BYTES: u64 = (2 << 20) - (64 << 10);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -111,16 +116,46 @@ pub(crate) fn environment(
 
 /// Refuses variables that no process could be given.
 pub fn check_env(env: &BTreeMap<String, String>) -> Result<()> {
-    match env
-        .iter()
-        .find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0'))
-    {
-        Some((name, _)) => Err(error!(
-            Invalid,
-            "{name:?} can't be set in an environment; give NAME=VALUE, without NUL bytes"
-        )),
-        None => Ok(()),
+    const MEND: &str = "put large data in a file";
+    let mut total = 0;
+    for (name, value) in env {
+        let shown = || text::line(name.as_bytes());
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            return Err(error!(
+                Invalid,
+                "\"{}\" can't be set in an environment; give NAME=VALUE, without NUL bytes",
+                shown()
+            ));
+        }
+        // The kernel also counts the `=` and a NUL, and in the total a pointer.
+        let bytes = (name.len() + value.len() + 2) as u64;
+        if bytes > MAX_VARIABLE_BYTES {
+            let [size, max] = [bytes, MAX_VARIABLE_BYTES].map(units::size);
+            return Err(error!(
+                Invalid,
+                "the variable {} takes {size}, and Linux starts no process with one over {max}; {MEND}",
+                shown()
+            ));
+        }
+        total += bytes + size_of::<u64>() as u64;
     }
+    if total > MAX_VARIABLES_BYTES {
+        let [size, max] = [total, MAX_VARIABLES_BYTES].map(units::size);
+        return Err(error!(
+            Invalid,
+            "the variables take {size} in all, and commands have room for {max}; {MEND}"
+        ));
+    }
+    Ok(())
+}
+
+/// As [`check_env`], for variables that come on top of others.
+pub(crate) fn check_env_over(
+    under: &[&BTreeMap<String, String>],
+    env: &BTreeMap<String, String>,
+) -> Result<()> {
+    let all = under.iter().copied().chain([env]).flatten();
+    check_env(&all.map(|(name, value)| (name.clone(), value.clone())).collect())
 }
 
 fn assignments(env: &BTreeMap<String, String>) -> impl Iterator<Item = String> {

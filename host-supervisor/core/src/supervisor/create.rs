@@ -18,7 +18,7 @@ use super::registry::Supervisor;
 use crate::launcher::StartPlan;
 use crate::layout::NAMES_FILE;
 use crate::pool::SpareSpec;
-use crate::records::{SandboxRecord, Setup, TimeoutPolicy, check_env};
+use crate::records::{SandboxRecord, Setup, TimeoutPolicy, check_env, check_env_over};
 use crate::sandbox::Sandbox;
 use crate::template::BuildRequest;
 
@@ -79,6 +79,7 @@ impl Supervisor {
             let wanted =
                 BuildRequest { backend: choice, docker_config, ..BuildRequest::of_image(&owner, &template) };
             let template = self.templates.get_or_build(&config, &vmm, wanted, progress).await?;
+            check_env_over(&[&template.config.env], &env)?;
             let machine = size.or(template.size).machine()?;
             let mut allocation = self.ledger.allocation(&owner);
             allocation.claim(&self.home, &config, machine)?;

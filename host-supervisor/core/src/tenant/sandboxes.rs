@@ -13,7 +13,7 @@ use airlock_vmm::Size;
 
 use super::scope::Tenant;
 use crate::launcher::RestoreOptions;
-use crate::records::{SandboxRecord, State, TimeoutPolicy, check_env, with_idempotency_key};
+use crate::records::{SandboxRecord, State, TimeoutPolicy, check_env_over, with_idempotency_key};
 use crate::sandbox::{Request, Sandbox};
 use crate::snapshot::Snapshot;
 use crate::supervisor::{CreateRequest, ForkOptions, ForkSource};
@@ -98,7 +98,8 @@ impl Tenant {
             }
             StartFrom::Snapshot { snapshot, shown_as } => {
                 self.check_owns(&snapshot.record.owner)?;
-                check_env(&env)?;
+                let setup = &snapshot.record.setup;
+                check_env_over(&[&setup.config.env, &setup.env], &env)?;
                 let adjust = move |record: &mut SandboxRecord| {
                     record.setup.env.extend(env.clone());
                     record.setup.labels = labels.clone();

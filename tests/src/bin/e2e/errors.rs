@@ -4,8 +4,9 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
+use airlock_client::SandboxOptions;
 use airlock_tests::mount::Mount;
-use airlock_tests::{Cmd, Home, Sandbox, eventually, on_firecracker, on_path, signal};
+use airlock_tests::{Cmd, Home, Sandbox, block_on, eventually, on_firecracker, on_path, signal};
 use rustix::process::Signal;
 
 use crate::{Test, test};
@@ -13,6 +14,7 @@ use crate::{Test, test};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(bad_flags_and_ids_are_named),
+        test!(variables_that_no_command_could_take_are_refused_at_create),
         test!(a_bad_config_is_named_with_its_line),
         test!(a_folder_that_is_not_ours_is_left_alone),
         test!(a_missing_program_names_its_package),
@@ -33,6 +35,26 @@ fn bad_flags_and_ids_are_named() {
     home.airlock("create --name a/b").fails(125, "can't be a name");
     home.airlock("create --template nonesuch").fails(125, "no template \"nonesuch\"");
     home.airlock("exec nonesuch -- true").fails(125, "no sandbox \"nonesuch\"; `airlock ls`");
+}
+
+/// The host's own kernel would not pass such a variable to the CLI.
+fn variables_that_no_command_could_take_are_refused_at_create() {
+    block_on(async {
+        let client = Home::shared().client().await;
+        let create = async |count: usize, bytes: usize| {
+            let set =
+                |options: SandboxOptions, number| options.env(format!("V{number:02}"), "x".repeat(bytes));
+            client.create((0..count).fold(SandboxOptions::default().ephemeral(), set)).await
+        };
+        for (count, bytes, cause) in [(1, 200_000, "V00 takes 195.3 KiB"), (21, 100_000, "2 MiB in all")] {
+            let message = create(count, bytes).await.err().unwrap().to_string();
+            assert!(message.contains(cause) && message.ends_with("put large data in a file"), "{message}");
+        }
+        let longest = (128 << 10) - "V00=\0".len();
+        let fitting = create(15, longest).await.unwrap();
+        let sandbox = Sandbox { id: fitting.id().into(), home: Home::shared() };
+        assert_eq!(sandbox.sh("echo ${#V14}"), longest.to_string());
+    });
 }
 
 fn a_bad_config_is_named_with_its_line() {
