@@ -4,6 +4,7 @@
 
 mod account;
 mod blocking;
+mod connector;
 mod device;
 mod disk;
 mod environment;
@@ -24,6 +25,7 @@ mod server;
 mod service;
 mod stats;
 mod thrashing;
+mod trace;
 mod trust;
 mod tunnel;
 mod underlay;

@@ -25,6 +25,7 @@ use crate::process::{self, Runner};
 use crate::quiesce::Quiescer;
 use crate::reply_cache::ReplyCache;
 use crate::restart::Services;
+use crate::trace::Tracer;
 use crate::trust::TrustFiles;
 use crate::{disk, files, image_init, stats, tunnel};
 
@@ -40,6 +41,7 @@ struct Inner {
     identity: Arc<IdentityFiles>,
     environment: EnvironmentFiles,
     services: Services,
+    tracer: Arc<Tracer>,
     trust: TrustFiles,
     disk: OwnedFd,
     /// The first identity after the boot has come, and has started the init and the services.
@@ -65,6 +67,7 @@ impl Agent {
             identity,
             environment: system.environment,
             has_booted: AtomicBool::new(false),
+            tracer: Arc::default(),
             trust: system.trust,
         })))
     }
@@ -83,6 +86,9 @@ impl Agent {
     }
 
     async fn run_job(self, job: Arc<Job>, work: Option<work::Kind>) {
+        if let Some(work::Kind::Command(command) | work::Kind::Service(command)) = &work {
+            self.0.tracer.remember(&command.env);
+        }
         job.finish(match work {
             Some(work::Kind::Command(command)) => self.0.runner.run(&job, command).await.map(Some),
             Some(work::Kind::Service(command)) => self.0.services.run(&self.0.runner, &job, command).await,
@@ -124,6 +130,10 @@ impl Agent {
             }
             request::Kind::Processes(_) => Ok(Some(reply::Kind::Processes(jobs.processes()))),
             request::Kind::Process(job) => Ok(Some(reply::Kind::Processes(jobs.process(&job)?))),
+            request::Kind::Wait(wait) => {
+                Ok(Some(reply::Kind::Processes(jobs.wait_for_any(&wait.jobs).await)))
+            }
+            request::Kind::Trace(request) => Ok(Some(reply::Kind::Trace(self.0.tracer.read(request).await))),
             request::Kind::Stats(_) => {
                 Ok(Some(reply::Kind::Stats(stats::read(&self.0.disk).describe("reading the stats")?)))
             }
@@ -144,6 +154,9 @@ impl Agent {
             .identity
             .set_clock(wake.unix_nanos + elapsed.as_nanos() as u64)
             .describe("setting the clock")?;
+        if let Some(is_held) = wake.hold {
+            self.0.runner.set_held(is_held).describe("holding the commands")?;
+        }
         if wake.forget_ended {
             self.0.jobs.forget_ended();
         }
@@ -151,6 +164,10 @@ impl Agent {
             self.0.jobs.detach_all(wake.adopted);
             self.0.identity.apply(identity).describe("binding the identity")?;
             self.0.trust.install_ca(&identity.ca_certificate).describe("installing the gateway's CA")?;
+            self.0
+                .tracer
+                .set(wake.trace)
+                .describe("tracing, which needs a kernel with CONFIG_PROC_EVENTS")?;
         }
         Ok(())
     }
@@ -209,12 +226,13 @@ impl Guest for Agent {
     async fn wake(&self, request: Request<WakeRequest>) -> Result<Response<Reply>, Status> {
         let agent = self.clone();
         let arrived = Instant::now();
+        let held = (request.get_ref().hold == Some(true)).then_some(reply::Kind::Held(guest::Empty {}));
         // The wake runs in its own task, so that a dropped link can't leave the guest half thawed.
         let waking = async move {
             agent.0.quiescer.wake(|| agent.apply_wake(request.get_ref(), arrived.elapsed())).await?;
             agent.finish_wake(request.into_inner()).await
         };
-        respond(tokio::spawn(waking).await.describe("waking").flatten())
+        Ok(Response::new(tokio::spawn(waking).await.describe("waking").flatten().map(|()| held).into()))
     }
 
     async fn quiesce(&self, request: Request<QuiesceRequest>) -> Result<Response<Reply>, Status> {
@@ -250,7 +268,13 @@ impl Guest for Agent {
         // These calls are safe to repeat, and their replies are too large to cache.
         let read_only = matches!(
             kind,
-            Some(request::Kind::Processes(_) | request::Kind::Process(_) | request::Kind::Stats(_))
+            Some(
+                request::Kind::Processes(_)
+                    | request::Kind::Process(_)
+                    | request::Kind::Stats(_)
+                    | request::Kind::Wait(_)
+                    | request::Kind::Trace(_)
+            )
         );
         let answer = self.clone().handle_call(kind);
         let answer = async { answer.await.into() };

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use airlock_protocol::guest::failure::Kind;
 use airlock_protocol::guest::{Command, Done, Failure, ProcessInfo, ProcessList, Work, work};
+use tokio::sync::Notify;
 
 use super::handle::Job;
 
@@ -40,7 +41,10 @@ fn current_info(job: &Job) -> Option<ProcessInfo> {
 }
 
 #[derive(Default)]
-pub struct Jobs(Mutex<Table>);
+pub struct Jobs {
+    table: Mutex<Table>,
+    process_ended: Notify,
+}
 
 #[derive(Default)]
 struct Table {
@@ -52,7 +56,7 @@ struct Table {
 
 impl Jobs {
     fn table(&self) -> MutexGuard<'_, Table> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn get(&self, id: &str) -> Result<Arc<Job>, Failure> {
@@ -102,8 +106,29 @@ impl Jobs {
         Ok(ProcessList { processes: current_info(&*self.get(id)?).into_iter().collect() })
     }
 
+    /// Waits until one of these has ended or is unknown, and lists the state of those that are known.
+    pub async fn wait_for_any(&self, ids: &[String]) -> ProcessList {
+        let state = |id: &String| {
+            let done = self.table().by_id.get(id)?.state.borrow().done.clone();
+            let done = done.map(|done| Done {
+                failure: done.failure.map(|failure| Failure::new(failure.kind(), "")),
+                ..done
+            });
+            Some(ProcessInfo { job: id.clone(), done, ..ProcessInfo::default() })
+        };
+        loop {
+            let ended = self.process_ended.notified();
+            let processes: Vec<ProcessInfo> = ids.iter().filter_map(state).collect();
+            if processes.len() < ids.len() || processes.iter().any(|process| process.done.is_some()) {
+                return ProcessList { processes };
+            }
+            ended.await;
+        }
+    }
+
     /// Keeps an ended process readable, and evicts the oldest ones that have no attachment.
     pub fn record_ended(&self, job: Arc<Job>) {
+        self.process_ended.notify_waiters();
         let table = &mut *self.table();
         let size = {
             let log = &job.state.borrow().log;

@@ -13,6 +13,7 @@ use nix::sched::{CloneFlags, unshare};
 pub const WORKLOAD: &str = "/sys/fs/cgroup";
 /// This much memory is kept back for the agent and the kernel.
 const RESERVED_MEMORY: u64 = 32 << 20;
+const LEAF_PREFIX: &str = "command-";
 const MAX_IDLE_LEAVES: usize = 16;
 const EMPTY_POLL_INTERVAL: Duration = Duration::from_millis(5);
 const MAX_EMPTY_POLLS: u32 = 2000;
@@ -53,6 +54,8 @@ struct Leaves {
     idle: Vec<Leaf>,
     /// These leaves still hold processes, though their commands have exited.
     draining: Vec<PathBuf>,
+    /// These are frozen while the sandbox is held.
+    held: Option<Vec<PathBuf>>,
 }
 
 impl Workload {
@@ -80,18 +83,43 @@ impl Workload {
             .draining
             .retain(|path| fs::remove_dir(path).is_err_and(|e| e.kind() != io::ErrorKind::NotFound));
         leaves.created += 1;
-        let path = Path::new(WORKLOAD).join(format!("command-{}", leaves.created));
+        let path = Path::new(WORKLOAD).join(format!("{LEAF_PREFIX}{}", leaves.created));
         drop(leaves);
         fs::create_dir(&path)?;
         fs::write(path.join("pids.max"), self.max_pids_per_leaf.to_string())?;
         Leaf::open(path)
     }
 
+    /// Freezes every command that runs now, or thaws those. Commands that start during a hold stay free.
+    pub fn set_held(&self, is_held: bool) -> io::Result<()> {
+        let mut leaves = self.leaves.lock().unwrap_or_else(PoisonError::into_inner);
+        if !is_held {
+            for leaf in leaves.held.take().into_iter().flatten() {
+                // A leaf goes when its last process has been killed.
+                let _ = fs::write(leaf.join("cgroup.freeze"), "0");
+            }
+        } else if leaves.held.is_none() {
+            let held = leaves.held.insert(Vec::new());
+            for entry in fs::read_dir(WORKLOAD)?.flatten() {
+                let is_populated =
+                    || read_field(&File::open(entry.path().join("cgroup.events")).ok()?, "populated");
+                if entry.file_name().as_encoded_bytes().starts_with(LEAF_PREFIX.as_bytes())
+                    && is_populated() == Some(1)
+                {
+                    fs::write(entry.path().join("cgroup.freeze"), "1")?;
+                    held.push(entry.path());
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Only a `clean` leaf is reused: one in which neither the agent nor the OOM killer has killed.
     pub fn return_leaf(&self, leaf: Leaf, clean: bool) {
         let reusable = clean && leaf.is_empty();
         let mut leaves = self.leaves.lock().unwrap_or_else(PoisonError::into_inner);
-        if reusable && leaves.idle.len() < MAX_IDLE_LEAVES {
+        let is_frozen = leaves.held.iter().flatten().any(|held| *held == leaf.path);
+        if reusable && !is_frozen && leaves.idle.len() < MAX_IDLE_LEAVES {
             leaves.idle.push(leaf);
         } else if fs::remove_dir(&leaf.path).is_err() {
             leaves.draining.push(leaf.path);

@@ -80,6 +80,10 @@ impl Runner {
         exit
     }
 
+    pub fn set_held(&self, is_held: bool) -> io::Result<()> {
+        self.workload.set_held(is_held)
+    }
+
     pub fn has_init(&self) -> bool {
         self.init.borrow().is_some()
     }
