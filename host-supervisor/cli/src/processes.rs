@@ -5,6 +5,7 @@ use airlock_common::error::{Context, Result, error, unexpected};
 use airlock_common::ids::{self, Named};
 use airlock_common::job::Item;
 use airlock_common::text;
+use airlock_protocol::INIT_JOB;
 use airlock_protocol::guest::exit::Cause;
 use airlock_protocol::guest::{Empty, Open, ProcessInfo, reply, request};
 use serde_json::{Value, json};
@@ -59,18 +60,51 @@ async fn processes(sandbox: &Sandbox) -> Result<Vec<ProcessInfo>> {
     Ok(list.processes)
 }
 
-async fn find(wanted: ProcessRef) -> Result<(Sandbox, String)> {
-    let sandbox = connect().await?.sandbox_unchecked(&wanted.sandbox);
+#[derive(clap::Args)]
+pub struct ProcessChoice {
+    sandbox: String,
+    /// Its id, a unique prefix of that, or its pid [default: the only one that runs, or that has a terminal]
+    process: Option<String>,
+}
+
+impl From<ProcessRef> for ProcessChoice {
+    fn from(ProcessRef { sandbox, process }: ProcessRef) -> Self {
+        Self { sandbox, process: Some(process) }
+    }
+}
+
+/// When none runs, the last to start is the one whose output a user wants.
+fn only_process(all: &[ProcessInfo]) -> Option<&ProcessInfo> {
+    let commands = || all.iter().filter(|process| process.job != INIT_JOB);
+    let running: Vec<_> = commands().filter(|process| process.done.is_none()).collect();
+    let on_terminals: Vec<_> = running.iter().copied().filter(|process| process.terminal).collect();
+    match (&running[..], &on_terminals[..]) {
+        ([], _) => commands().next_back(),
+        ([only], _) | (_, [only]) => Some(*only),
+        _ => None,
+    }
+}
+
+async fn find(ProcessChoice { sandbox: name, process }: ProcessChoice) -> Result<(Sandbox, String)> {
+    let sandbox = connect().await?.sandbox_unchecked(&name);
+    let all = processes(&sandbox).await?;
+    let Some(wanted) = process else {
+        return match only_process(&all) {
+            Some(only) => Ok((sandbox, only.job.clone())),
+            None if all.iter().all(|process| process.job == INIT_JOB) => {
+                Err(error!(NotFound, "{name} runs no command; `airlock shell {name}` starts a shell"))
+            }
+            None => Err(error!(
+                Invalid,
+                "several processes run in {name}; give one's id, from `airlock ps {name}`"
+            )),
+        };
+    };
     // The newest comes first, since pids are reused.
-    let all: Vec<NamedProcess> = processes(&sandbox)
-        .await?
-        .into_iter()
-        .rev()
-        .map(|info| NamedProcess { pid: info.pid.to_string(), id: info.job })
-        .collect();
-    let missing =
-        || error!(NotFound, "no process {:?}; `airlock ps -a {}` lists them", wanted.process, wanted.sandbox);
-    let id = ids::find(&wanted.process, all.iter())?.ok_or_else(missing)?.id().to_owned();
+    let all: Vec<NamedProcess> =
+        all.into_iter().rev().map(|info| NamedProcess { pid: info.pid.to_string(), id: info.job }).collect();
+    let missing = || error!(NotFound, "no process {wanted:?}; `airlock ps -a {name}` lists them");
+    let id = ids::find(&wanted, all.iter())?.ok_or_else(missing)?.id().to_owned();
     Ok((sandbox, id))
 }
 
@@ -121,17 +155,17 @@ pub async fn ps(sandbox: &Sandbox, all: bool, format: Format) -> Result<()> {
 }
 
 pub async fn kill(wanted: ProcessRef, signal: i32) -> Result<()> {
-    let (sandbox, id) = find(wanted).await?;
+    let (sandbox, id) = find(wanted.into()).await?;
     sandbox.signal(&id, signal).await
 }
 
-pub async fn attach(wanted: ProcessRef, interactive: bool) -> Result<u8> {
-    let (sandbox, id) = find(wanted).await?;
+pub async fn attach(wanted: impl Into<ProcessChoice>, interactive: bool) -> Result<u8> {
+    let (sandbox, id) = find(wanted.into()).await?;
     Session::new(&sandbox, Role::Attach, interactive)?.join(sandbox.attach(&id).await?).await
 }
 
-pub async fn logs(wanted: ProcessRef, follow: bool) -> Result<()> {
-    let (sandbox, job) = find(wanted).await?;
+pub async fn logs(wanted: impl Into<ProcessChoice>, follow: bool) -> Result<()> {
+    let (sandbox, job) = find(wanted.into()).await?;
     let mut process =
         sandbox.open_process(Open { job, offset: Some(0), observe: true, ..Open::default() }).await?;
     session::note_dropped_output(&process);

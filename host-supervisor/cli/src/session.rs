@@ -1,6 +1,7 @@
 //! Joins a guest's process to this one's stdio, signals, terminal and exit code.
 
 use std::io;
+use std::time::Duration;
 
 use airlock_client::{Exit, Input, Process, Sandbox};
 use airlock_common::error::{Context, Result, unexpected};
@@ -12,6 +13,8 @@ use crate::terminal::{self, DetachKeys, RawMode};
 use crate::{print, stdio};
 
 const FORWARDED_SIGNALS: [i32; 4] = [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGHUP];
+/// A program that has just been thawed needs a moment to notice a change of size.
+const REDRAW_DELAY: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -57,10 +60,18 @@ impl<'a> Session<'a> {
         let keys = (is_raw && self.role != Role::Run).then(DetachKeys::default);
         let input = process.take_stdin().filter(|_| self.interactive);
         let close_at_eof = !(has_terminal && self.role == Role::Attach);
+        let redraws = is_raw && self.role == Role::Attach;
+        let sandbox = self.sandbox;
+        let typing = async {
+            if redraws {
+                redraw(sandbox, &id).await;
+            }
+            forward_stdin(input, keys, close_at_eof).await
+        };
         let end = tokio::select! {
             biased;
             end = self.forward_signals(&id, has_terminal, is_raw) => end,
-            Some(end) = forward_stdin(input, keys, close_at_eof) => end?,
+            Some(end) = typing => end?,
             end = show_output(&mut process, &mut raw) => end?,
         };
         drop(raw);
@@ -83,13 +94,6 @@ impl<'a> Session<'a> {
 
     /// A request fails here only when the process has ended, and then its result is on its way.
     async fn forward_signals(&mut self, process: &str, has_terminal: bool, is_raw: bool) -> End {
-        let (rows, columns) = terminal::size();
-        if is_raw && self.role == Role::Attach {
-            // Only a real change of size makes a full-screen program draw itself again.
-            for columns in [columns.saturating_sub(1), columns] {
-                let _ = self.sandbox.resize(process, rows, columns).await;
-            }
-        }
         loop {
             let next = std::future::poll_fn(|cx| {
                 let arrived = self
@@ -109,6 +113,15 @@ impl<'a> Session<'a> {
             };
         }
     }
+}
+
+/// Only a real change of size makes a full-screen program draw itself again.
+async fn redraw(sandbox: &Sandbox, process: &str) {
+    let (rows, columns) = terminal::size();
+    let _ = sandbox.resize(process, rows, columns.saturating_sub(1)).await;
+    tokio::time::sleep(REDRAW_DELAY).await;
+    let (rows, columns) = terminal::size();
+    let _ = sandbox.resize(process, rows, columns).await;
 }
 
 pub fn note_dropped_output(process: &Process) {

@@ -32,6 +32,8 @@ pub enum SnapshotAction {
         /// Print only ids
         #[arg(short, long, conflicts_with = "json")]
         quiet: bool,
+        /// List only this sandbox's
+        sandbox: Option<String>,
     },
     /// Remove checkpoints. What came from them is not affected
     Rm {
@@ -67,6 +69,7 @@ fn to_json(snapshot: &host::Snapshot) -> Value {
         "owner": snapshot.owner,
         "parent": print::non_empty(&snapshot.parent),
         "sandbox": snapshot.sandbox,
+        "trigger": print::non_empty(&snapshot.trigger),
         "template": snapshot.template,
         "backend": snapshot.backend,
         "vmm": print::non_empty(&snapshot.vmm),
@@ -107,6 +110,7 @@ fn warn_of_fallback(sandbox: &host::Sandbox) {
 
 fn report_restore(sandbox: &host::Sandbox) {
     warn_of_fallback(sandbox);
+    note_hold(sandbox);
     storage::advise_after_copy(std::fs::metadata(&sandbox.disk_path).map_or(0, |disk| disk.blocks() * 512));
 }
 
@@ -125,9 +129,27 @@ pub async fn resume(sandboxes: Vec<String>, how: host::Restore) -> Result<u8> {
 }
 
 #[derive(clap::Args)]
+struct Hold {
+    /// Keep the restored commands frozen until `attach` or `resume`. New commands run meanwhile
+    #[arg(long, conflicts_with = "cold")]
+    hold: bool,
+}
+
+fn note_hold(sandbox: &host::Sandbox) {
+    if sandbox.held {
+        let name = print::non_empty(&sandbox.name).unwrap_or(&sandbox.id);
+        print::note(format_args!(
+            "{name} is held; it goes on at `airlock attach {name}` or `airlock resume {name}`"
+        ));
+    }
+}
+
+#[derive(clap::Args)]
 pub struct RollbackFlags {
     #[command(flatten)]
     cold: Cold,
+    #[command(flatten)]
+    hold: Hold,
     sandbox: String,
     checkpoint: String,
 }
@@ -142,6 +164,8 @@ pub struct ForkFlags {
     name: Option<String>,
     #[command(flatten)]
     cold: Cold,
+    #[command(flatten)]
+    hold: Hold,
     /// Give the copies none of its secrets
     #[arg(long)]
     no_secrets: bool,
@@ -152,18 +176,18 @@ pub struct ForkFlags {
 }
 
 pub async fn roll_back(flags: RollbackFlags, backend: String) -> Result<u8> {
-    let RollbackFlags { cold, sandbox, checkpoint } = flags;
-    let how = Some(host::Restore { cold: cold.cold, backend, hold: false });
-    let request = host::RollbackRequest { sandbox, checkpoint, how };
+    let RollbackFlags { cold, hold: Hold { hold }, sandbox, checkpoint } = flags;
+    let how = Some(host::Restore { cold: cold.cold, backend, hold });
+    let request = api_level::request(host::RollbackRequest { sandbox, checkpoint, how }, hold.then_some(2));
     report_restore(&reply_of(connect().await?.api().rollback(request).await)?);
     Ok(0)
 }
 
 pub async fn fork(flags: ForkFlags, backend: String) -> Result<u8> {
-    let ForkFlags { count, name, cold, no_secrets, size, source } = flags;
-    let how = Some(host::Restore { cold: cold.cold, backend, hold: false });
+    let ForkFlags { count, name, cold, hold: Hold { hold }, no_secrets, size, source } = flags;
+    let how = Some(host::Restore { cold: cold.cold, backend, hold });
     let size = size.into_message();
-    let level = (name.is_some() || size.unwrap_or_default() != host::Size::default()).then_some(2);
+    let level = (hold || name.is_some() || size.unwrap_or_default() != host::Size::default()).then_some(2);
     let name_prefix = name.unwrap_or_default();
     let request =
         host::ForkRequest { source, count, name_prefix, how, no_secrets, size, ..Default::default() };
@@ -202,7 +226,7 @@ pub async fn collect_garbage(format: Format) -> Result<()> {
 
 pub async fn manage(action: SnapshotAction) -> Result<u8> {
     match action {
-        SnapshotAction::Ls { format, quiet } => list(format, quiet).await?,
+        SnapshotAction::Ls { format, quiet, sandbox } => list(format, quiet, sandbox).await?,
         SnapshotAction::Rm { checkpoints } => {
             return for_each(checkpoints, async |client, snapshot| {
                 reply_of(client.api().remove_snapshot(SnapshotRef { snapshot }).await)
@@ -237,8 +261,17 @@ async fn verify(mut checkpoints: Vec<String>) -> Result<u8> {
     .await
 }
 
-async fn list(format: Format, quiet: bool) -> Result<()> {
-    let snapshots = reply_of(connect().await?.api().list_snapshots(Empty {}).await)?.snapshots;
+async fn list(format: Format, quiet: bool, sandbox: Option<String>) -> Result<()> {
+    let mut api = connect().await?.api();
+    let mut snapshots = reply_of(api.list_snapshots(Empty {}).await)?.snapshots;
+    if let Some(sandbox) = sandbox {
+        // A checkpoint remembers the id of a sandbox that is gone.
+        let id = match snapshots.iter().any(|snapshot| snapshot.sandbox == sandbox) {
+            true => sandbox,
+            false => reply_of(api.inspect(host::SandboxRef { sandbox }).await)?.id,
+        };
+        snapshots.retain(|snapshot| snapshot.sandbox == id);
+    }
     if format.json {
         print::json(snapshots.iter().map(to_json).collect::<Value>());
     } else if quiet {
@@ -258,9 +291,10 @@ async fn list(format: Format, quiet: bool) -> Result<()> {
                 holds,
                 units::size(s.size_bytes),
                 print::age(s.created_unix_ms),
+                s.trigger,
             ]
         });
-        print::table(["ID", "NAME", "PARENT", "SANDBOX", "HOLDS", "SIZE", "CREATED"], rows);
+        print::table(["ID", "NAME", "PARENT", "SANDBOX", "HOLDS", "SIZE", "CREATED", "TRIGGER"], rows);
     }
     Ok(())
 }

@@ -5,6 +5,7 @@
 //! | Modules | Job |
 //! |---|---|
 //! | [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
+//! | [`history`] | What sandboxes have done |
 //! | [`guest`], `live_vm`, [`launcher`] | One VM and its agent |
 //! | [`admission`], `disk_guard`, [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
 //! | [`snapshot`], [`template`], `pool` | What sandboxes start from |
@@ -20,6 +21,7 @@ mod fixtures;
 #[cfg(test)]
 mod format_tests;
 pub mod guest;
+pub mod history;
 pub mod image;
 pub mod integrity;
 pub mod keys;

@@ -13,7 +13,7 @@ use airlock_protocol::OLD_DISK;
 use airlock_protocol::guest::{Command, QuiesceRequest, Request, WakeRequest, failure, reply, request, work};
 use airlock_vmm::{Capture, Vm};
 
-use crate::guest::{self, Guest};
+use crate::guest::{self, Follower, Guest};
 use crate::layout::names_path;
 use crate::records::{SandboxRecord, SaveInfo, Setup, apply_config};
 
@@ -26,13 +26,21 @@ const GROW_DEADLINE: Duration = Duration::from_secs(300);
 pub struct LiveVm {
     pub vm: Vm,
     pub guest: Arc<Guest>,
+    /// This is set once the VM is a sandbox's.
+    pub(crate) follower: Option<Follower>,
     network: Option<Network>,
     unused_net_link: Option<Box<dyn Io>>,
 }
 
 impl LiveVm {
     pub fn new(vm: Vm) -> Self {
-        Self { guest: Arc::new(Guest::new(vm.dialer())), vm, network: None, unused_net_link: None }
+        Self {
+            guest: Arc::new(Guest::new(vm.dialer())),
+            vm,
+            follower: None,
+            network: None,
+            unused_net_link: None,
+        }
     }
 
     /// Gives the guest the sandbox's identity, lets its workload run, and connects it to the gateway.
@@ -54,7 +62,10 @@ impl LiveVm {
         let identity = Some(guest::identity(&record.id, &record.machine_id, egress.ca_certificate()));
         let environment = Some(record.setup.environment());
         let init = record.setup.startup.init;
-        let wake = WakeRequest { identity, adopted, environment, init, ..WakeRequest::default() };
+        let hold = Some(record.is_held);
+        let trace = record.setup.trace_commands;
+        let wake =
+            WakeRequest { identity, adopted, environment, init, hold, trace, ..WakeRequest::default() };
         self.vm.while_alive(self.guest.wake(wake, BOOT_DEADLINE)).await.inspect(|()| self.vm.mark_awake())
     }
 

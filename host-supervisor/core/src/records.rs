@@ -83,6 +83,11 @@ pub struct Setup {
     pub config: ImageConfig,
     #[serde(default)]
     pub startup: Startup,
+    /// How many automatic checkpoints stay, if not the default number.
+    #[serde(default)]
+    pub keep_checkpoints: Option<u32>,
+    #[serde(default)]
+    pub trace_commands: bool,
 }
 
 impl Setup {
@@ -189,7 +194,13 @@ pub struct SandboxRecord {
     pub disk: String,
     /// The checkpoint that it last made, or came from.
     pub parent: Option<String>,
+    /// The checkpoint of its last rollback.
+    #[serde(default)]
+    pub rolled_back_to: Option<String>,
     pub state: State,
+    /// It was restored with a hold, which nobody has released.
+    #[serde(default)]
+    pub is_held: bool,
     #[serde(default, rename = "lease")]
     pub timeout_policy: Option<TimeoutPolicy>,
     /// What the front end that made the sandbox wants remembered. The core reads only the idempotency key.
@@ -321,6 +332,9 @@ pub struct SnapshotRecord {
     /// The synthetic IPs that the guest may remember.
     #[serde(default)]
     pub names: names::Table,
+    /// The guest's request that an automatic checkpoint was taken for. Such a checkpoint goes with its sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trigger: Option<String>,
     /// The object that lists its files in a cluster's bucket.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub manifest: Option<String>,

@@ -31,6 +31,7 @@ pub struct Config {
     pub registry: Registry,
     pub pool: Pool,
     pub storage: Storage,
+    pub history: History,
     pub limits: Limits,
     /// These are by owner. Each key that an owner's table lacks comes from the one named `default`.
     pub quota: BTreeMap<String, Quota>,
@@ -109,6 +110,19 @@ pub struct Storage {
 impl Default for Storage {
     fn default() -> Self {
         Self { auto_init: true }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct History {
+    /// An entry is removed when it is this old.
+    pub keep: Time,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self { keep: Time(Duration::from_secs(30 * 86_400)) }
     }
 }
 

@@ -1,11 +1,13 @@
 //! Keeps one gRPC connection to the agent, and repeats calls on a new one when it breaks.
 
 use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use airlock_common::error::{Error, Result, error, from_failure};
 use airlock_common::link::{Dialer, Io};
 use airlock_common::locks::lock;
+use airlock_common::refusal::OLD_AGENT;
 use airlock_common::{ids, text, units};
 use airlock_protocol::CHUNK;
 use airlock_protocol::channel::Channel;
@@ -18,6 +20,7 @@ use tokio::time::{Instant, timeout};
 use tonic::{Response, Status};
 
 use super::clock::ClockSetting;
+use crate::history::Recorder;
 
 /// How long the host goes on trying to reach an agent that does not answer.
 pub(super) const RETRY_DEADLINE: Duration = Duration::from_secs(60);
@@ -36,6 +39,8 @@ pub struct Guest {
     link: watch::Sender<Option<Link>>,
     gate: watch::Sender<Gate>,
     clock: std::sync::Mutex<ClockSetting>,
+    /// This is set once the guest is a sandbox's, and its jobs are no longer the supervisor's own.
+    pub(super) recorder: OnceLock<Arc<Recorder>>,
 }
 
 struct Link {
@@ -102,6 +107,7 @@ impl Guest {
             link: watch::Sender::new(None),
             gate: watch::Sender::new(Gate::Open),
             clock: ClockSetting::now().into(),
+            recorder: OnceLock::new(),
         }
     }
 
@@ -205,8 +211,13 @@ impl Guest {
                 WakeRequest { unix_nanos: units::since_epoch().as_nanos() as u64, ..request.clone() };
             async move { client.wake(request).await }
         });
-        succeeded(within(deadline, woken).await?)?;
+        let reply = within(deadline, woken).await?;
+        let is_held = matches!(reply.kind, Some(reply::Kind::Held(_)));
+        succeeded(reply)?;
         *lock(&self.clock) = ClockSetting::now();
+        if request.hold() && !is_held {
+            return Err(error!(Refused, "it can't be held: {OLD_AGENT}"));
+        }
         Ok(())
     }
 

@@ -35,6 +35,10 @@ impl Position {
         Self { open, ..Self::default() }
     }
 
+    pub fn bytes_moved(&self) -> u64 {
+        self.input.saturating_add(self.output.unwrap_or(0))
+    }
+
     /// What a new link must be told.
     pub fn handshake(&self) -> Vec<to_job::Message> {
         let mut open = self.open.clone();

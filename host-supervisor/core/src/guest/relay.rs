@@ -8,7 +8,7 @@ use std::time::Duration;
 use airlock_common::error::{Error, Result, error};
 use airlock_common::job::{self, EVENT_QUEUE, Job};
 use airlock_common::locks::lock;
-use airlock_protocol::guest::{Empty, FromJob, Open, ToJob, from_job, to_job, work};
+use airlock_protocol::guest::{Done, Empty, FromJob, Open, ToJob, from_job, to_job, work};
 use tokio::sync::{Notify, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
@@ -16,6 +16,7 @@ use tonic::{Code, Status};
 
 use super::link::{CALL_DEADLINE, Caller, Guest, RETRY_DEADLINE, Retries};
 use super::position::{Position, protocol_error};
+use crate::history::TrackedJob;
 
 /// An honest agent repeats itself only when a link is new.
 const MAX_IDLE_MESSAGES: u32 = 100_000;
@@ -45,7 +46,8 @@ pub async fn relay(
     mut requests: impl Stream<Item = ToJob> + Unpin,
     events: Events,
 ) {
-    let relay = Relay { position: Mutex::new(Position::new(open)), events, done: Notify::new() };
+    let tracked = Mutex::new(guest.recorder.get().and_then(|recorder| recorder.track(&open)));
+    let relay = Relay { position: Mutex::new(Position::new(open)), tracked, events, done: Notify::new() };
     let relaying = async {
         let mut retries = Retries::new(RETRY_DEADLINE);
         loop {
@@ -71,6 +73,7 @@ pub async fn relay(
         Some(reason) = never_opened => Err(reason),
         outcome = relaying => outcome,
     };
+    relay.record_end(None);
     let finished = relay.position().done;
     if let (Err(error), false) = (outcome, finished) {
         let _ = relay.events.send(Err(error)).await;
@@ -93,6 +96,7 @@ impl From<Status> for Stop {
 
 struct Relay {
     position: Mutex<Position>,
+    tracked: Mutex<Option<TrackedJob>>,
     events: Events,
     done: Notify,
 }
@@ -100,6 +104,12 @@ struct Relay {
 impl Relay {
     fn position(&self) -> MutexGuard<'_, Position> {
         lock(&self.position)
+    }
+
+    fn record_end(&self, done: Option<&Done>) {
+        if let Some(tracked) = lock(&self.tracked).take() {
+            tracked.finish(done, self.position().bytes_moved());
+        }
     }
 
     async fn over_one_link(
@@ -157,6 +167,9 @@ impl Relay {
     }
 
     async fn deliver(&self, message: FromJob) -> Result<()> {
+        if let Some(from_job::Message::Done(done)) = &message.message {
+            self.record_end(Some(done));
+        }
         let message = {
             let mut position = self.position();
             let fresh = message.message.map(|message| position.guest_sent(message)).transpose()?.flatten();

@@ -16,6 +16,7 @@ pub enum Phase {
 pub struct Status {
     pub phase: Phase,
     pub is_suspended: bool,
+    pub is_held: bool,
 }
 
 impl Status {
@@ -26,7 +27,7 @@ impl Status {
             State::Paused { wakes, .. } => Phase::Paused { wakes },
             State::Lost { .. } => Phase::Lost,
         };
-        Self { phase, is_suspended: record.is_suspended() }
+        Self { phase, is_suspended: record.is_suspended(), is_held: record.is_held }
     }
 }
 
@@ -64,6 +65,7 @@ pub fn decide(status: Status, request: &Request) -> Verdict {
         },
         Request::Resume(options) => match status.phase {
             Hung if options.cold => KillThenDo,
+            Running | Hung if status.is_held && !options.cold => Do,
             Running | Hung => Needless,
             Lost if !options.cold => Refuse(Reason::NotRunning),
             Paused { .. } | Lost => Do,
@@ -79,10 +81,16 @@ pub fn decide(status: Status, request: &Request) -> Verdict {
         },
         // A suspended sandbox's expiry is the end of its retention, which no timeout may change.
         Request::SetExpiry { .. } if status.is_suspended => Needless,
-        Request::Barrier => Needless,
+        // Such a request waits only while the VM that sent it runs.
+        Request::CheckpointFor { .. } => match status.phase {
+            Running | Hung => Do,
+            Paused { .. } | Lost => Needless,
+        },
+        Request::Release if status.is_held => Do,
+        Request::Release | Request::Barrier => Needless,
         Request::Suspend { .. }
         | Request::Snapshot(_)
-        | Request::Rollback(..)
+        | Request::Rollback { .. }
         | Request::Remove
         | Request::SetEgress(_)
         | Request::ReplaceNetwork { .. }
@@ -105,7 +113,7 @@ mod tests {
     use crate::snapshot::Snapshot;
 
     fn verdict(phase: Phase, request: &Request) -> Verdict {
-        decide(Status { phase, is_suspended: false }, request)
+        decide(Status { phase, is_suspended: false, is_held: false }, request)
     }
 
     fn resume(cold: bool) -> Request {
@@ -116,7 +124,7 @@ mod tests {
         match (verdict(phase, request), request) {
             (
                 Verdict::Do | Verdict::KillThenDo,
-                Request::Wake | Request::Resume(_) | Request::Rollback(..),
+                Request::Wake | Request::Resume(_) | Request::Rollback { .. },
             ) => Phase::Running,
             (Verdict::Do, &Request::Pause { wakes }) => Phase::Paused { wakes },
             _ => phase,
@@ -137,7 +145,7 @@ mod tests {
                     1 => Request::Pause { wakes: flag },
                     2 => resume(flag),
                     3 => Request::Snapshot(None),
-                    4 => Request::Rollback(checkpoint.clone(), RestoreOptions::default()),
+                    4 => Request::Rollback { checkpoint: checkpoint.clone(), options: RestoreOptions::default(), hold: flag },
                     // The VM hangs, or dies.
                     _ => {
                         if matches!(phase, Phase::Running | Phase::Hung) {
@@ -151,19 +159,19 @@ mod tests {
                 if !matches!(verdict(phase, &request), Verdict::Refuse(_)) {
                     match request {
                         Request::Wake => prop_assert!(has_vm && !held_by_user, "only a resume ends a user's pause"),
-                        Request::Resume(_) | Request::Rollback(..) => held_by_user = false,
+                        Request::Resume(_) | Request::Rollback { .. } => held_by_user = false,
                         Request::Pause { wakes } => {
                             prop_assert!(!has_vm);
                             held_by_user |= !wakes;
                         }
                         _ => {}
                     }
-                    let repeatable = matches!(request, Request::Snapshot(_) | Request::Rollback(..))
+                    let repeatable = matches!(request, Request::Snapshot(_) | Request::Rollback { .. })
                         || verdict(next, &request) == Verdict::Needless;
                     prop_assert!(repeatable, "a retry must do no harm");
                 }
                 if phase == Phase::Lost && next != Phase::Lost || verdict(phase, &request) == Verdict::KillThenDo {
-                    let is_asked = matches!(request, Request::Resume(RestoreOptions { cold: true, .. }) | Request::Rollback(..));
+                    let is_asked = matches!(request, Request::Resume(RestoreOptions { cold: true, .. }) | Request::Rollback { .. });
                     prop_assert!(is_asked, "memory is never given up unasked");
                 }
                 prop_assert_eq!(verdict(next, &Request::Remove), Verdict::Do);

@@ -39,7 +39,7 @@ impl Sandbox {
     /// Returns the handle, and the task to spawn, which ends when the sandbox is removed.
     pub(crate) fn new(dependencies: Arc<Dependencies>, initial: Initial) -> (Self, impl Future<Output = ()>) {
         let (requests, inbox) = mpsc::channel(QUEUE);
-        let task = SandboxTask::new(dependencies, initial);
+        let (task, triggers) = SandboxTask::new(dependencies, initial);
         let sandbox = Self {
             id: task.record.id.clone(),
             name: task.record.name.clone(),
@@ -49,7 +49,7 @@ impl Sandbox {
             view: task.view.subscribe(),
             access: task.access.clone(),
         };
-        (sandbox, task.run(inbox))
+        (sandbox, task.run(inbox, triggers))
     }
 
     pub fn view(&self) -> View {
@@ -110,6 +110,11 @@ impl Sandbox {
 
     pub async fn snapshot(&self, keep_as: Option<String>) -> Result<Arc<Snapshot>> {
         self.send(Request::Snapshot(keep_as)).await?.ok_or_else(|| error!(Other, "no snapshot was taken"))
+    }
+
+    /// Lets the sandbox go on, if it is held.
+    pub async fn release(&self) -> Result<()> {
+        if self.with_record(|record| record.is_held) { self.request(Request::Release).await } else { Ok(()) }
     }
 
     /// Requests that are under way wait out a stall, but a new one is told of it.

@@ -4,11 +4,13 @@
 mod decision;
 mod handle;
 mod health;
+mod hooks;
 mod idle;
 mod migration;
 mod request;
 mod resize;
 mod restore;
+mod rewind;
 mod save;
 mod task;
 #[cfg(test)]
@@ -16,6 +18,7 @@ mod task_tests;
 mod view;
 
 pub use self::handle::{GuestHandle, Sandbox};
+pub(crate) use self::hooks::Hooks;
 pub use self::request::Request;
-pub(crate) use self::task::{Dependencies, Initial};
+pub(crate) use self::task::{Dependencies, Initial, Origin};
 pub use self::view::View;

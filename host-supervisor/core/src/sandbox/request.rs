@@ -25,7 +25,17 @@ pub enum Request {
     Resize(RestoreOptions),
     /// With a name, which may be empty, the snapshot is kept as a checkpoint.
     Snapshot(Option<String>),
-    Rollback(Arc<Snapshot>, RestoreOptions),
+    /// Takes an automatic checkpoint, for the guest's request that the gateway is about to send.
+    CheckpointFor {
+        trigger: String,
+    },
+    Rollback {
+        checkpoint: Arc<Snapshot>,
+        options: RestoreOptions,
+        hold: bool,
+    },
+    /// Lets a held sandbox go on, as a `Resume` also does.
+    Release,
     Remove,
 
     SetEgress(RulesUpdate),

@@ -52,7 +52,12 @@ impl SandboxTask {
         }
     }
 
-    pub(super) async fn roll_back(&mut self, checkpoint: &Snapshot, options: RestoreOptions) -> Result<()> {
+    pub(super) async fn roll_back(
+        &mut self,
+        checkpoint: &Snapshot,
+        options: RestoreOptions,
+        hold: bool,
+    ) -> Result<()> {
         let mut next = self.record.clone();
         let from = checkpoint.record.setup.clone();
         next.setup = Setup {
@@ -61,10 +66,14 @@ impl SandboxTask {
             idle_pause_ms: next.setup.idle_pause_ms,
             idle_cpu_percent: next.setup.idle_cpu_percent,
             egress: next.setup.egress,
+            keep_checkpoints: next.setup.keep_checkpoints,
+            trace_commands: next.setup.trace_commands,
             ..from
         };
         next.disk = format!("{DISK_FILE}-{}", ids::new());
         next.parent = checkpoint.as_parent();
+        next.rolled_back_to = Some(checkpoint.record.id.clone());
+        next.is_held = hold;
         let Snapshot { record, folder, .. } = checkpoint;
         let disk = folder.join(DISK_FILE);
         let plan = self.deps.launcher.plan(&mut next.setup, record.memory(), folder, &disk, options).await?;
@@ -76,6 +85,9 @@ impl SandboxTask {
         outcome?;
         self.after_start(&plan).await;
         self.emit_event("rolled_back", &checkpoint.record.id);
+        if hold {
+            self.emit_event("held", "");
+        }
         Ok(())
     }
 

@@ -108,7 +108,12 @@ impl SandboxTask {
         Ok(saved)
     }
 
-    pub(super) async fn snapshot(&mut self, keep_as: Option<String>) -> Result<Arc<Snapshot>> {
+    /// A checkpoint that has a `trigger` is automatic.
+    pub(super) async fn snapshot(
+        &mut self,
+        keep_as: Option<String>,
+        trigger: Option<String>,
+    ) -> Result<Arc<Snapshot>> {
         let deps = self.deps.clone();
         if self.record.owner == OPERATOR {
             deps.snapshots.check_name(keep_as.as_deref().unwrap_or_default())?;
@@ -141,13 +146,19 @@ impl SandboxTask {
             saved,
             stopped_ms: units::millis(stopped),
             names: names::read(&names_path(&deps.home, &self.record)),
+            trigger,
         };
         let snapshot = match keep_as {
             Some(_) => deps.snapshots.commit(record, scratch).await?,
             None => block_in_place(|| Snapshot::temporary(record, scratch))?,
         };
-        if keep_as.is_some() {
-            self.emit_event("checkpointed", &snapshot.record.id);
+        if let Some(name) = &keep_as {
+            let id = &snapshot.record.id;
+            deps.monitor.emit_event("checkpointed", &self.record, id);
+            match &snapshot.record.trigger {
+                Some(trigger) => self.recorder.triggered("checkpointed", id, trigger),
+                None => self.recorder.event("checkpointed", format!("{id} {name}").trim_end()),
+            }
         }
         if let Some(live) = &self.live {
             live.vm.count_changes_from(&snapshot.folder);

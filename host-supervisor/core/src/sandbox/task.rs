@@ -7,8 +7,9 @@
 //! 1. The VMM exits.
 //! 2. The sandbox's time is up, which becomes a `Remove` or a `Suspend`.
 //! 3. A [`Request`] comes from a handle.
-//! 4. The agent stops answering pings, begins again, or reports a wrong time; or a stall begins or ends.
-//! 5. Nobody has used the guest for the idle time, which becomes a `Pause` that wakes.
+//! 4. The guest sends a request that matches `checkpoint_on`, unless the sandbox is held.
+//! 5. The agent stops answering pings, begins again, or reports a wrong time; or a stall begins or ends.
+//! 6. Nobody has used the guest for the idle time, which becomes a `Pause` that wakes.
 //!
 //! Every request, the task's own included, first passes the pure [`decide`].
 //!
@@ -39,8 +40,8 @@
 //! queues a `Wake` only if it is not there. So the task hides the guest while it replaces the VM, and publishes
 //! it again after each event.
 //!
-//! The longer steps are in `save` (pause, snapshot), `restore` (resume, rollback), `resize`, `health`, `idle`
-//! and `migration`.
+//! The longer steps are in `save` (pause, snapshot), `restore` (resume, rollback), `rewind`, `resize`,
+//! `health`, `idle` and `migration`.
 
 use std::future::pending;
 use std::path::PathBuf;
@@ -62,11 +63,14 @@ use tracing::{Instrument, Span};
 
 use super::decision::{Reason, Status, Verdict, decide};
 use super::health::{self, Health, PING_INTERVAL};
+use super::hooks::Hooks;
 use super::idle::hide_guest_when_idle;
 use super::request::{Envelope, Reply, Request};
 use super::view::{GuestAccess, View, not_running, removed};
 use crate::admission::{Allocation, Usage, disk_is_full};
 use crate::disk_guard::DiskGuard;
+use crate::guest::Follower;
+use crate::history::Recorder;
 use crate::launcher::{Launcher, RestoreOptions};
 use crate::layout::disk_path;
 use crate::live_vm::LiveVm;
@@ -96,9 +100,17 @@ pub struct Initial {
     pub record: SandboxRecord,
     pub live: Option<LiveVm>,
     pub egress: Arc<Egress>,
+    pub hooks: Hooks,
     pub allocation: Allocation,
-    /// An earlier supervisor left the VM, perhaps in the middle of a snapshot.
-    pub is_adopted: bool,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Template,
+    Fork,
+    /// An earlier supervisor or another node left the record. Any VM may be in the middle of a snapshot.
+    Record,
 }
 
 pub struct SandboxTask {
@@ -108,40 +120,54 @@ pub struct SandboxTask {
     /// A rollback has cut this VM off, and it is destroyed once the caller has the reply.
     pub(super) replaced_vm: Option<Vm>,
     pub(super) egress: Arc<Egress>,
+    pub(super) recorder: Arc<Recorder>,
     pub(super) allocation: Allocation,
     pub(super) view: watch::Sender<View>,
     pub(super) access: watch::Sender<GuestAccess>,
-    is_adopted: bool,
+    origin: Origin,
     is_stalled: bool,
     /// Nothing of the sandbox is left on this host.
     is_gone: bool,
 }
 
 impl SandboxTask {
-    pub fn new(deps: Arc<Dependencies>, initial: Initial) -> Self {
-        let Initial { record, live, egress, mut allocation, is_adopted } = initial;
+    /// Also returns the queue of the guest's matching requests, for `run`.
+    pub(super) fn new(deps: Arc<Dependencies>, initial: Initial) -> (Self, mpsc::Receiver<Envelope>) {
+        let Initial { record, live, egress, hooks: Hooks { recorder, triggers }, mut allocation, origin } =
+            initial;
         allocation.set(Usage::of(record.setup.machine, live.is_some()));
         let view = watch::Sender::new(View::new(&record, live.as_ref(), false));
         // An adopted guest is shown only once it has been woken.
-        let guest = live.as_ref().filter(|_| !is_adopted).map(|live| live.guest.clone());
+        let guest = live.as_ref().filter(|_| origin != Origin::Record).map(|live| live.guest.clone());
         let access = watch::Sender::new(GuestAccess { guest, users: 0 });
-        Self {
+        let mut task = Self {
             deps,
             record,
             live,
             replaced_vm: None,
             egress,
+            recorder,
             allocation,
             view,
             access,
-            is_adopted,
+            origin,
             is_stalled: false,
             is_gone: false,
+        };
+        if origin != Origin::Record {
+            task.follow_guest(origin == Origin::Fork);
         }
+        (task, triggers)
     }
 
-    pub async fn run(mut self, mut inbox: mpsc::Receiver<Envelope>) {
-        if self.is_adopted {
+    pub(super) async fn run(
+        mut self,
+        mut inbox: mpsc::Receiver<Envelope>,
+        mut triggers: mpsc::Receiver<Envelope>,
+    ) {
+        if self.origin == Origin::Record {
+            let recorder = self.recorder.clone();
+            let _ = tokio::task::spawn_blocking(move || recorder.recall_commands()).await;
             let span = self.span(&Span::none());
             self.adopt().instrument(span).await;
             self.publish();
@@ -167,6 +193,12 @@ impl SandboxTask {
                     Some(Envelope { request, reply, span }) => (request, Some(reply), span),
                     None => return,
                 },
+                Some(Envelope { request, reply, span }) = triggers.recv(), if !self.record.is_held => {
+                    if reply.is_closed() {
+                        continue;
+                    }
+                    (request, Some(reply), span)
+                }
                 health = health::next_change(&self.deps.home, self.live.as_ref(), is_disk_full, self.is_stalled, &mut next_ping) => {
                     let span = self.span(&own_span);
                     Box::pin(self.handle_health(health)).instrument(span).await;
@@ -177,6 +209,7 @@ impl SandboxTask {
                 }
             };
             let span = self.span(&caller);
+            let is_triggered = matches!(request, Request::CheckpointFor { .. });
             // The box keeps the long steps' state out of an idle task's memory.
             let outcome = Box::pin(self.handle(request)).instrument(span.clone()).await;
             self.publish();
@@ -197,6 +230,11 @@ impl SandboxTask {
             }
             if self.is_gone {
                 return;
+            }
+            if is_triggered {
+                // The checkpoint is also from before those that came meanwhile, so they go out with the first.
+                (0..triggers.len()).for_each(|_| drop(triggers.try_recv()));
+                Box::pin(self.prune_checkpoints()).await;
             }
             Box::pin(self.clean_up_after_rollback()).await;
         }
@@ -239,19 +277,31 @@ impl SandboxTask {
                 | Request::Resume(_)
                 | Request::Resize(_)
                 | Request::Snapshot(_)
-                | Request::Rollback(..)
+                | Request::Rollback { .. }
         ) {
             self.check_disk_not_full()?;
             self.download_files().await?;
+        }
+        if let Some(follower) = self.live.as_ref().and_then(|live| live.follower.as_ref()) {
+            follower.catch_up().await;
         }
         match request {
             Request::Wake => self.resume(RestoreOptions::default()).await?,
             Request::Pause { wakes } => self.pause(wakes).await?,
             Request::Suspend { keep_memory } => self.suspend(keep_memory).await?,
-            Request::Resume(options) => self.resume(options).await?,
+            Request::Resume(options) => {
+                if self.live.is_none() {
+                    self.resume(options).await?;
+                }
+                self.release().await?
+            }
+            Request::Release => self.release().await?,
             Request::Resize(options) => self.resize(options).await?,
-            Request::Snapshot(keep_as) => return self.snapshot(keep_as).await.map(Some),
-            Request::Rollback(checkpoint, options) => self.roll_back(&checkpoint, options).await?,
+            Request::Snapshot(keep_as) => return self.snapshot(keep_as, None).await.map(Some),
+            Request::CheckpointFor { trigger } => self.checkpoint_for(trigger).await?,
+            Request::Rollback { checkpoint, options, hold } => {
+                self.roll_back(&checkpoint, options, hold).await?
+            }
             Request::Remove => self.remove().await?,
             Request::SetEgress(update) => {
                 let rules = self.egress.updated_rules(&self.record.setup.egress, update)?;
@@ -313,10 +363,19 @@ impl SandboxTask {
 
     /// Shows the state to the handles, and lets them use the guest.
     pub(super) fn publish(&mut self) {
+        self.follow_guest(true);
         self.is_stalled &= self.live.is_some();
         self.allocation.set(Usage::of(self.record.setup.machine, self.live.is_some()));
         self.view.send_replace(View::new(&self.record, self.live.as_ref(), self.is_stalled));
         self.access.send_modify(|access| access.guest = self.live.as_ref().map(|live| live.guest.clone()));
+    }
+
+    /// From now on, what the VM does goes into the history.
+    fn follow_guest(&mut self, is_restored: bool) {
+        if let Some(LiveVm { guest, follower: follower @ None, .. }) = &mut self.live {
+            *follower =
+                Some(Follower::start(guest, &self.recorder, is_restored, self.record.setup.trace_commands));
+        }
     }
 
     /// New requests for the guest queue behind what is being done, until the next `publish`.
@@ -326,6 +385,7 @@ impl SandboxTask {
 
     pub(super) fn emit_event(&self, kind: &'static str, detail: &str) {
         self.deps.monitor.emit_event(kind, &self.record, detail);
+        self.recorder.event(kind, detail);
     }
 
     pub(super) fn folder(&self) -> PathBuf {
@@ -347,14 +407,15 @@ impl SandboxTask {
 
     async fn commit_with_rules(&mut self, mut next: SandboxRecord, rules: Rules) -> Result<()> {
         let has_new_rules = rules != self.record.setup.egress;
-        let has_new_secrets = rules.secrets != self.record.setup.egress.secrets;
+        let has_new_variables = rules.placeholders().ne(self.record.setup.egress.placeholders());
         next.setup.egress = rules;
         self.commit(next).await?;
         if has_new_rules {
+            self.recorder.rules(&self.record.setup.egress);
             self.egress.set_rules(self.record.setup.egress.clone());
         }
         // A guest that misses the new placeholders gets them with its next identity.
-        if let Some(live) = self.live.as_ref().filter(|_| has_new_secrets) {
+        if let Some(live) = self.live.as_ref().filter(|_| has_new_variables) {
             let environment = Some(self.record.setup.environment());
             let _ =
                 live.guest.wake(WakeRequest { environment, ..WakeRequest::default() }, PING_INTERVAL).await;
@@ -396,7 +457,9 @@ impl SandboxTask {
             // Otherwise the cluster might bring it back from the bucket.
             self.deps.store.delete(&self.record).await?;
         }
-        self.destroy("removed", "").await
+        let outcome = self.destroy("removed", "").await;
+        self.deps.snapshots.remove_automatic(&self.record.id, 0, |_| false).await;
+        outcome
     }
 
     /// The disk goes first: that needs no free space, and tells the next supervisor to finish the job.

@@ -12,10 +12,11 @@ use airlock_common::units::now_ms;
 use airlock_egress::{Egress, Gateway, Rules};
 use serde_json::json;
 
-use super::{Dependencies, Initial, Request, Sandbox};
+use super::{Dependencies, Hooks, Initial, Origin, Request, Sandbox};
 use crate::admission::Ledger;
 use crate::disk_guard::DiskGuard;
 use crate::fixtures;
+use crate::history::History;
 use crate::launcher::{Launcher, RestoreOptions};
 use crate::layout::disk_path;
 use crate::records::{Placement, SandboxRecord, State, TimeoutPolicy};
@@ -87,11 +88,17 @@ impl Fixture {
             home,
         });
         let ledger = Ledger::default();
+        let egress = Egress::new(&gateway, &record.owner, Rules::default(), own_folder);
         let initial = Initial {
-            egress: Egress::new(&gateway, &record.owner, Rules::default(), own_folder),
+            hooks: Hooks::install(
+                &egress,
+                History::new(deps.home.clone(), Box::new(|_| Vec::new())),
+                &record,
+            ),
+            egress,
             allocation: ledger.allocation(&record.owner),
             live: None,
-            is_adopted: false,
+            origin: Origin::Record,
             record,
         };
         let (sandbox, task) = Sandbox::new(deps.clone(), initial);

@@ -170,6 +170,8 @@ fn sanitize(mut record: SnapshotRecord, trust: bool) -> Result<SnapshotRecord> {
     // No file may open the way out, or claim a secret of this home.
     record.setup.egress = Rules::default();
     record.manifest = None;
+    // An import stays until it is removed, whatever took the checkpoint.
+    record.trigger = None;
     if !trust {
         record.names.clear();
         // Labels decide what an operator's scripts act on.

@@ -191,6 +191,27 @@ impl Snapshots {
         .await
     }
 
+    /// Removes a sandbox's automatic checkpoints, but for the newest `keep` and those that are spared.
+    pub(crate) async fn remove_automatic(
+        self: &Arc<Self>,
+        sandbox: &str,
+        keep: usize,
+        is_spared: impl Fn(&str) -> bool,
+    ) {
+        let is_its = |snapshot: &&Arc<Snapshot>| {
+            snapshot.record.trigger.is_some() && snapshot.record.sandbox == sandbox
+        };
+        let mut oldest: Vec<_> = self.all().values().filter(is_its).cloned().collect();
+        oldest.sort_by_key(|snapshot| snapshot.record.created_ms);
+        oldest.truncate(oldest.len().saturating_sub(keep));
+        oldest.retain(|snapshot| !is_spared(snapshot.id()));
+        for snapshot in oldest {
+            if let Err(error) = self.remove(snapshot).await {
+                tracing::warn!(sandbox, "removing an automatic checkpoint: {error}");
+            }
+        }
+    }
+
     /// Reads all of a checkpoint and its image. Returns false if it has no checksums, and so passed by its sizes.
     pub async fn verify(&self, snapshot: Arc<Snapshot>) -> Result<bool> {
         self.fetch_files(&snapshot).await?;

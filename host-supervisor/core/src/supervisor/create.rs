@@ -39,6 +39,8 @@ pub struct CreateRequest {
     pub idle_pause_ms: Option<u64>,
     pub idle_cpu_percent: Option<u32>,
     pub egress: Rules,
+    pub keep_checkpoints: Option<u32>,
+    pub trace_commands: bool,
     pub timeout_policy: Option<TimeoutPolicy>,
     pub notes: serde_json::Value,
 }
@@ -66,6 +68,8 @@ impl Supervisor {
                 idle_pause_ms,
                 idle_cpu_percent,
                 egress,
+                keep_checkpoints,
+                trace_commands,
                 timeout_policy,
                 notes,
             } = request;
@@ -111,6 +115,8 @@ impl Supervisor {
                 idle_pause_ms,
                 idle_cpu_percent,
                 egress,
+                keep_checkpoints,
+                trace_commands,
             };
             let expires_ms = ttl_ms.map(|ttl| units::now_ms().saturating_add(ttl));
             let record = SandboxRecord {
@@ -141,7 +147,7 @@ impl Supervisor {
                     }
                 }
             };
-            let sandbox = self.commit_new(vec![Ok((started, allocation))]).await?.remove(0);
+            let sandbox = self.commit_new(vec![Ok((started, allocation))], None).await?.remove(0);
             self.monitor.count_create(began.elapsed(), was_pooled);
             Ok(sandbox)
         })

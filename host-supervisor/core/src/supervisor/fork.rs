@@ -32,6 +32,18 @@ pub enum ForkSource {
     Snapshot(Arc<Snapshot>),
 }
 
+/// The operator's request for forks.
+pub struct ForkRequest {
+    /// This names a sandbox or a checkpoint.
+    pub source: String,
+    pub count: u32,
+    /// Unless this is empty, the children are named PREFIX-1, PREFIX-2 and so on.
+    pub name_prefix: String,
+    pub options: RestoreOptions,
+    pub with_secrets: bool,
+    pub hold: bool,
+}
+
 /// What an owner's forks get, besides their source's state. Nodes send it to each other.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ForkOptions {
@@ -43,21 +55,15 @@ pub struct ForkOptions {
 
 /// Forks must run to their end, since they clean up after a failure.
 impl Supervisor {
-    /// Forks a sandbox or a checkpoint. It makes all of the children, or none. With a prefix, they are named
-    /// PREFIX-1, PREFIX-2 and so on.
-    pub async fn fork(
-        self: &Arc<Self>,
-        source: &str,
-        count: u32,
-        name_prefix: &str,
-        options: RestoreOptions,
-        with_secrets: bool,
-    ) -> Result<Vec<Sandbox>> {
+    /// Forks a sandbox or a checkpoint. It makes all of the children, or none.
+    pub async fn fork(self: &Arc<Self>, request: ForkRequest) -> Result<Vec<Sandbox>> {
+        let ForkRequest { source, count, name_prefix, options, with_secrets, hold } = request;
         let adjust = move |record: &mut SandboxRecord| {
             record.setup.egress.secrets.retain(|_| with_secrets);
             record.setup.egress.headers.retain(|_| with_secrets);
+            record.is_held = hold;
         };
-        self.fork_from(self.find_fork_source(source)?, count, name_prefix, options, Arc::new(adjust)).await
+        self.fork_from(self.find_fork_source(&source)?, count, &name_prefix, options, Arc::new(adjust)).await
     }
 
     /// Makes all of the children, or none, and returns their records.
@@ -110,9 +116,9 @@ impl Supervisor {
             };
             claim(machine)?;
             let _working = self.begin_work().await?;
-            let snapshot = match source {
-                ForkSource::Sandbox(sandbox) => sandbox.snapshot(None).await?,
-                ForkSource::Snapshot(snapshot) => snapshot,
+            let (source_id, snapshot) = match source {
+                ForkSource::Sandbox(sandbox) => (sandbox.id().to_owned(), sandbox.snapshot(None).await?),
+                ForkSource::Snapshot(snapshot) => (snapshot.id().to_owned(), snapshot),
             };
             self.snapshots.fetch_files(&snapshot).await?;
             let mut setup = snapshot.record.setup.clone();
@@ -153,7 +159,7 @@ impl Supervisor {
                 );
             }
             let in_order: BTreeMap<_, _> = starting.join_all().await.into_iter().flatten().collect();
-            self.commit_new(in_order.into_values().collect()).await
+            self.commit_new(in_order.into_values().collect(), Some(&source_id)).await
         })
     }
 

@@ -19,7 +19,7 @@ use crate::layout::{DISK_FILE, disk_path, names_path};
 use crate::live_vm::{BOOT_DEADLINE, LiveVm};
 use crate::pool::Spare;
 use crate::records::{Placement, SandboxRecord, Setup, State};
-use crate::sandbox::{Initial, Sandbox};
+use crate::sandbox::{Hooks, Initial, Origin, Sandbox};
 
 /// A spare that takes longer has gone bad, and a restore will be quicker.
 const SPARE_DEADLINE: Duration = Duration::from_secs(10);
@@ -29,6 +29,7 @@ pub(super) struct Started {
     record: SandboxRecord,
     live: LiveVm,
     egress: Arc<Egress>,
+    hooks: Hooks,
 }
 
 pub(super) fn new_record(owner: String, setup: Setup) -> SandboxRecord {
@@ -43,6 +44,8 @@ pub(super) fn new_record(owner: String, setup: Setup) -> SandboxRecord {
         ephemeral: false,
         disk: DISK_FILE.into(),
         parent: None,
+        rolled_back_to: None,
+        is_held: false,
         state: State::Lost { cause: String::new() },
         timeout_policy: None,
         notes: serde_json::Value::Null,
@@ -123,7 +126,7 @@ impl Supervisor {
     }
 
     async fn bind(&self, mut live: LiveVm, record: &SandboxRecord, deadline: Duration) -> Result<Started> {
-        let egress = self.new_egress(record);
+        let (egress, hooks) = self.new_egress(record);
         let bound = guest::within(deadline, live.bind(&self.home, record, &egress, false)).await;
         crash::point("create.bound");
         if let Err(error) = bound {
@@ -133,13 +136,15 @@ impl Supervisor {
         let node = self.node.clone().filter(|_| record.owner != OPERATOR);
         let placement = node.map(|node| Placement { node, ..Placement::default() });
         let state = State::Running { vm: live.vm.metadata.id.clone() };
-        Ok(Started { record: SandboxRecord { state, placement, ..record.clone() }, live, egress })
+        Ok(Started { record: SandboxRecord { state, placement, ..record.clone() }, live, egress, hooks })
     }
 
     /// Records all of the sandboxes in one step. If that fails, or any did not start, it ends them all.
+    /// Forks have a `source`, which is the id of a sandbox or a checkpoint.
     pub(super) async fn commit_new(
         self: &Arc<Self>,
         outcomes: Vec<Result<(Started, Allocation)>>,
+        source: Option<&str>,
     ) -> Result<Vec<Sandbox>> {
         let failure = outcomes.iter().find_map(|outcome| outcome.as_ref().err().cloned());
         let (started, allocations): (Vec<Started>, Vec<Allocation>) = outcomes.into_iter().flatten().unzip();
@@ -150,7 +155,7 @@ impl Supervisor {
             None => self.store.put_all(&records).await,
         };
         if let Err(error) = recorded {
-            for Started { record, live, egress } in started {
+            for Started { record, live, egress, .. } in started {
                 live.end(error.clone()).await;
                 egress.audit.close();
                 files::discard(&home.entry(Folder::Sandboxes, &record.id));
@@ -174,9 +179,17 @@ impl Supervisor {
                 store.sync()
             });
         }
-        let register = |(Started { record, live, egress }, allocation)| {
-            self.monitor.emit_event("created", &record, &record.setup.template);
-            self.register(Initial { record, live: Some(live), egress, allocation, is_adopted: false })
+        let origin = if source.is_some() { Origin::Fork } else { Origin::Template };
+        let register = |(Started { record, live, egress, hooks }, allocation)| {
+            let initial = Initial { record, live: Some(live), egress, hooks, allocation, origin };
+            self.emit_event(&initial, "created", &initial.record.setup.template);
+            if let Some(source) = source {
+                initial.hooks.recorder.event("forked", &format!("from {source}"));
+            }
+            if initial.record.is_held {
+                self.emit_event(&initial, "held", "");
+            }
+            self.register(initial)
         };
         Ok(started.into_iter().zip(allocations).map(register).collect())
     }

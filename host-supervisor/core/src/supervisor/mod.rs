@@ -10,7 +10,8 @@ mod metrics;
 mod recover;
 mod registry;
 mod snapshots;
+mod timeline;
 
 pub use self::create::CreateRequest;
-pub use self::fork::{ForkOptions, ForkSource, MAX_FORKS};
+pub use self::fork::{ForkOptions, ForkRequest, ForkSource, MAX_FORKS};
 pub use self::registry::Supervisor;

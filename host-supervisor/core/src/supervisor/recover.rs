@@ -9,9 +9,10 @@ use airlock_common::home::Folder;
 use airlock_vmm::Vm;
 
 use super::registry::Supervisor;
+use crate::history::Recorder;
 use crate::layout::{disk_path, remove_stale_files, set_disk_size};
 use crate::live_vm::LiveVm;
-use crate::records::{SandboxRecord, State};
+use crate::records::{SandboxRecord, SnapshotRecord, State};
 
 impl Supervisor {
     pub(super) async fn recover(self: &Arc<Self>) -> Result<()> {
@@ -32,6 +33,7 @@ impl Supervisor {
             if record.ephemeral
                 || (!record.needs_download() && matches!(disk_path(home, &record).try_exists(), Ok(false)))
             {
+                Recorder::new(self.history.clone(), &record).event("removed", "when the supervisor ended");
                 // On a full disk this can wait for the next start.
                 let _ = store.delete_local(&record).await;
                 continue;
@@ -57,7 +59,14 @@ impl Supervisor {
             vm.destroy().await;
         }
         for (record, live) in kept {
-            self.register_existing(record, live);
+            self.register(self.existing(record, live));
+        }
+        // A cluster's checkpoint may be of a sandbox on another node.
+        for checkpoint in self.snapshots.list() {
+            let SnapshotRecord { trigger, manifest, sandbox, .. } = &checkpoint.record;
+            if trigger.is_some() && manifest.is_none() && self.get(sandbox).is_none() {
+                let _ = self.snapshots.remove(checkpoint).await;
+            }
         }
         for id in home.ids(Folder::Spares) {
             files::discard(&home.entry(Folder::Spares, &id));

@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 
 use crate::admission::{self, Ledger};
 use crate::disk_guard::DiskGuard;
+use crate::history::History;
 use crate::keys::Keys;
 use crate::launcher::Launcher;
 use crate::live_vm::LiveVm;
@@ -24,7 +25,7 @@ use crate::monitor::Monitor;
 use crate::pool::Pool;
 use crate::records::SandboxRecord;
 use crate::remote::{Remote, RemoteStorage};
-use crate::sandbox::{Dependencies, Initial, Request, Sandbox};
+use crate::sandbox::{Dependencies, Hooks, Initial, Origin, Request, Sandbox};
 use crate::secrets::Secrets;
 use crate::snapshot::Snapshots;
 use crate::store::Store;
@@ -38,6 +39,7 @@ pub struct Supervisor {
     pub(super) gateway: Arc<Gateway>,
     pub(super) ledger: Ledger,
     pub(super) monitor: Arc<Monitor>,
+    pub(super) history: Arc<History>,
     pub(super) snapshots: Arc<Snapshots>,
     pub(super) templates: Templates,
     pub(super) pool: Arc<Pool>,
@@ -86,6 +88,7 @@ impl Supervisor {
         let launcher = Arc::new(Launcher::new(home.clone(), agent, storage.clone()));
         let ledger = Ledger::default();
         let monitor = Arc::new(Monitor::default());
+        let history = History::new(home.clone(), Box::new(|_| Vec::new()));
         let build_vms = BuildVms {
             home: home.clone(),
             launcher: launcher.clone(),
@@ -114,6 +117,7 @@ impl Supervisor {
             gateway,
             ledger,
             monitor,
+            history,
             snapshots,
             storage,
             keys,
@@ -121,6 +125,7 @@ impl Supervisor {
             for_sandboxes,
         });
         supervisor.recover().await?;
+        tokio::spawn(supervisor.history.clone().maintain());
         tokio::spawn(supervisor.pool.clone().maintain());
         Ok(supervisor)
     }
@@ -178,9 +183,11 @@ impl Supervisor {
         self.snapshots.reload().await
     }
 
-    pub(super) fn new_egress(&self, record: &SandboxRecord) -> Arc<Egress> {
+    pub(super) fn new_egress(&self, record: &SandboxRecord) -> (Arc<Egress>, Hooks) {
         let folder = self.home.entry(Folder::Sandboxes, &record.id);
-        Egress::new(&self.gateway, &record.owner, record.setup.egress.clone(), folder)
+        let egress = Egress::new(&self.gateway, &record.owner, record.setup.egress.clone(), folder);
+        let hooks = Hooks::install(&egress, self.history.clone(), record);
+        (egress, hooks)
     }
 
     pub(super) fn registry(&self) -> MutexGuard<'_, Registry> {
@@ -224,15 +231,17 @@ impl Supervisor {
         sandbox
     }
 
-    /// Adds a sandbox that has a record already, and so passes no admission.
-    pub(super) fn register_existing(
-        self: &Arc<Self>,
-        record: SandboxRecord,
-        live: Option<LiveVm>,
-    ) -> Sandbox {
-        let egress = self.new_egress(&record);
+    /// Prepares a sandbox that has a record already, and so passes no admission.
+    pub(super) fn existing(&self, record: SandboxRecord, live: Option<LiveVm>) -> Initial {
+        let (egress, hooks) = self.new_egress(&record);
         let allocation = self.ledger.allocation(&record.owner);
-        self.register(Initial { is_adopted: live.is_some(), record, live, egress, allocation })
+        Initial { record, live, egress, hooks, allocation, origin: Origin::Record }
+    }
+
+    /// Announces what happened to a sandbox before it had a task.
+    pub(super) fn emit_event(&self, initial: &Initial, kind: &'static str, detail: &str) {
+        self.monitor.emit_event(kind, &initial.record, detail);
+        initial.hooks.recorder.event(kind, detail);
     }
 
     /// Adds a sandbox that has come from another node, without its files.
@@ -240,8 +249,9 @@ impl Supervisor {
         std::fs::create_dir_all(self.home.entry(Folder::Sandboxes, &record.id))
             .context("making the sandbox's folder")?;
         self.store.put_local(&record).await?;
-        self.monitor.emit_event("arrived", &record, "");
-        Ok(self.register_existing(record, None))
+        let initial = self.existing(record, None);
+        self.emit_event(&initial, "arrived", "");
+        Ok(self.register(initial))
     }
 
     pub fn list(&self) -> Vec<Sandbox> {
@@ -263,9 +273,10 @@ impl Supervisor {
         found.cloned().ok_or_else(|| Refusal::NoSandbox(wanted.into()).into_error())
     }
 
-    /// Ends the pool's VMs, which no later supervisor would use. The process must end next.
+    /// Ends the pool's VMs, which no later supervisor would use, and stores the last of the history. The process must end next.
     pub async fn prepare_to_exit(&self) {
         std::mem::forget(self.pool.close().await);
+        tokio::task::block_in_place(|| self.history.flush());
     }
 
     /// Pauses every sandbox. If one can't be paused, the supervisor stays open.

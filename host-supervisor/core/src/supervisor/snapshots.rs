@@ -79,11 +79,12 @@ impl Supervisor {
         sandbox: &Sandbox,
         checkpoint: &str,
         options: RestoreOptions,
+        hold: bool,
     ) -> Result<()> {
         let _working = self.begin_work().await?;
         let checkpoint = self.snapshots.find(checkpoint)?;
         self.snapshots.fetch_files(&checkpoint).await?;
-        sandbox.request(Request::Rollback(checkpoint, options)).await
+        sandbox.request(Request::Rollback { checkpoint, options, hold }).await
     }
 
     pub async fn import(

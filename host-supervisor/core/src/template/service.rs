@@ -138,7 +138,8 @@ impl Templates {
         Box::pin(async move {
             let config = Config::load(&self.vms.home)?;
             let machine = request.size.machine()?;
-            self.vms.gateway.check(&request.owner, &request.egress)?;
+            let egress = self.vms.gateway.prepare(&request.owner, request.egress.clone())?;
+            let request = BuildRequest { egress, ..request };
             let vmm = self.vms.launcher.vmm(request.backend, &config, progress).await?;
             let _building = self.builds.read().await;
             let progress = self.until_stopped(progress.clone());

@@ -87,6 +87,8 @@ impl Tenant {
                     idle_pause_ms: None,
                     idle_cpu_percent: None,
                     workdir: None,
+                    keep_checkpoints: None,
+                    trace_commands: false,
                     timeout_policy: Some(timeout_policy),
                     size,
                     env,

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use airlock_common::OPERATOR;
 use airlock_common::config::BackendChoice;
 use airlock_common::error::{Result, error};
+use airlock_core::history::Entry;
 use airlock_core::launcher::RestoreOptions;
 use airlock_core::layout::disk_path;
 use airlock_core::sandbox::Sandbox;
 use airlock_core::snapshot::Snapshot;
-use airlock_core::supervisor::{CreateRequest, Supervisor};
+use airlock_core::supervisor::{CreateRequest, ForkRequest, Supervisor};
 use airlock_core::template::BASE;
 use airlock_protocol::host;
 use airlock_vmm::{Backend, Size};
@@ -34,14 +35,32 @@ pub fn backend(name: &str) -> Result<Option<BackendChoice>> {
     (!name.is_empty()).then(parse).transpose()
 }
 
+/// Reads the options of a request that can't hold.
 pub fn restore(how: Option<host::Restore>, size: Option<host::Size>) -> Result<RestoreOptions> {
+    match restore_and_hold(how, size)? {
+        (options, false) => Ok(options),
+        (_, true) => Err(error!(Invalid, "only a rollback or a fork can hold")),
+    }
+}
+
+pub fn restore_and_hold(
+    how: Option<host::Restore>,
+    size: Option<host::Size>,
+) -> Result<(RestoreOptions, bool)> {
     let how = how.unwrap_or_default();
     let host::Size { cpus, memory_bytes, disk_bytes } = size.unwrap_or_default();
-    Ok(RestoreOptions {
+    let options = RestoreOptions {
         cold: how.cold,
         backend: backend(&how.backend)?,
         size: Size { cpus, memory_bytes, disk_bytes },
-    })
+    };
+    Ok((options, how.hold))
+}
+
+pub fn fork(request: host::ForkRequest) -> Result<ForkRequest> {
+    let host::ForkRequest { source, count, name_prefix, how, size, no_secrets, .. } = request;
+    let (options, hold) = restore_and_hold(how, size)?;
+    Ok(ForkRequest { source, count, name_prefix, options, with_secrets: !no_secrets, hold })
 }
 
 pub fn create(request: host::CreateRequest) -> Result<CreateRequest> {
@@ -60,6 +79,8 @@ pub fn create(request: host::CreateRequest) -> Result<CreateRequest> {
         ephemeral: request.ephemeral,
         labels: request.labels,
         egress: super::egress::rules(request.egress),
+        keep_checkpoints: Some(request.keep_checkpoints).filter(|&count| count > 0),
+        trace_commands: request.trace_commands,
         timeout_policy: None,
         notes: serde_json::Value::Null,
         ttl_ms: Some(request.ttl_ms).filter(|&ttl| ttl > 0),
@@ -101,8 +122,8 @@ pub fn sandbox(supervisor: &Supervisor, sandbox: &Sandbox) -> host::Sandbox {
         fallback_warning: fallback.unwrap_or_default(),
         user: setup.config.user.clone(),
         workdir: setup.config.workdir.clone(),
-        trace_commands: false,
-        held: false,
+        trace_commands: setup.trace_commands,
+        held: record.is_held,
         egress_advice: super::egress::advice(sandbox),
     }
 }
@@ -131,6 +152,10 @@ pub fn snapshot(snapshot: &Snapshot) -> host::Snapshot {
         disk_bytes: record.setup.machine.disk_bytes,
         created_unix_ms: record.created_ms,
         labels: record.setup.labels,
-        trigger: String::new(),
+        trigger: record.trigger.unwrap_or_default(),
     }
+}
+
+pub fn history_entry(Entry { unix_ms, sandbox, kind, detail, from_guest }: Entry) -> host::HistoryEntry {
+    host::HistoryEntry { unix_ms, sandbox: sandbox.id, name: sandbox.name, kind, detail, from_guest }
 }

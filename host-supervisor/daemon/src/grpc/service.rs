@@ -8,6 +8,7 @@ use airlock_common::job::EVENT_QUEUE;
 use airlock_common::task::blocking;
 use airlock_common::{OPERATOR, block_store, ids, units};
 use airlock_core::cluster::Cluster;
+use airlock_core::history::Reading;
 use airlock_core::snapshot::Snapshot;
 use airlock_core::supervisor::Supervisor;
 use airlock_core::tenant::Tenants;
@@ -131,6 +132,9 @@ impl supervisor_server::Supervisor for Api {
         }
         guest::check_size(&open).map_err(status)?;
         let guest = sandbox.guest().await.map_err(status)?;
+        if open.work.is_none() && !open.observe {
+            sandbox.release().await.map_err(status)?;
+        }
         let requests = requests.map_while(|request| Some(request.ok()?.message.unwrap_or_default())).fuse();
         let (events, stream) = mpsc::channel(EVENT_QUEUE);
         tokio::spawn(async move { guest::relay(&guest, open, requests, events).await });
@@ -183,25 +187,22 @@ impl supervisor_server::Supervisor for Api {
         let host::RollbackRequest { sandbox, checkpoint, how } = request.into_inner();
         let supervisor = self.supervisor.clone();
         let sandbox = self.find(&sandbox)?;
-        let how = convert::restore(how, None).map_err(status)?;
-        let rolled_back =
-            uncancellable(
-                async move { supervisor.roll_back(&sandbox, &checkpoint, how).await.map(|()| sandbox) },
-            )
-            .await?;
+        let (how, hold) = convert::restore_and_hold(how, None).map_err(status)?;
+        let rolled_back = uncancellable(async move {
+            supervisor.roll_back(&sandbox, &checkpoint, how, hold).await.map(|()| sandbox)
+        })
+        .await?;
         Ok(rolled_back.map(|sandbox| self.describe(&sandbox)))
     }
 
     async fn fork(&self, request: Request<host::ForkRequest>) -> Answer<host::SandboxList> {
         let supervisor = self.supervisor.clone();
-        let host::ForkRequest { source, count, how, no_secrets, goes_with, size, name_prefix } =
-            request.into_inner();
-        let how = convert::restore(how, size).map_err(status)?;
+        let parent = self.find_optional(&request.get_ref().goes_with)?;
+        let fork = convert::fork(request.into_inner()).map_err(status)?;
         let (reply, forked) = oneshot::channel();
-        let parent = self.find_optional(&goes_with)?;
         tokio::spawn(
             async move {
-                let children = supervisor.fork(&source, count, &name_prefix, how, !no_secrets).await;
+                let children = supervisor.fork(fork).await;
                 if let (Ok(children), Some(parent)) = (&children, &parent) {
                     supervisor.remove_sandboxes_with(children, parent).await;
                 }
@@ -315,8 +316,19 @@ impl supervisor_server::Supervisor for Api {
         Ok(Response::new(self.describe(&sandbox)))
     }
 
-    async fn history(&self, _: Request<host::HistoryRequest>) -> Answer<Self::HistoryStream> {
-        Err(Status::unimplemented("there is no history"))
+    async fn history(&self, request: Request<host::HistoryRequest>) -> Answer<Self::HistoryStream> {
+        let host::HistoryRequest { sandbox, follow } = request.into_inner();
+        let wanted = Some(sandbox).filter(|sandbox| !sandbox.is_empty());
+        let Reading { earlier, later } = self.supervisor.history(wanted, follow).await.map_err(status)?;
+        let earlier = earlier.into_iter().map(convert::history_entry).collect();
+        let unwrap = |entry| convert::history_entry(Arc::unwrap_or_clone(entry));
+        let gap = |detail| host::HistoryEntry {
+            unix_ms: units::now_ms(),
+            kind: "gap".into(),
+            detail,
+            ..Default::default()
+        };
+        Ok(Response::new(follow::follow(earlier, later, unwrap, gap)))
     }
 
     async fn egress_log(&self, request: Request<host::EgressLogRequest>) -> Answer<egress::Entries> {

@@ -1,0 +1,80 @@
+//! Automatic checkpoints, and the hold that lets a user look at a restored one before it goes on.
+//!
+//! A request that matches `checkpoint_on` waits in the gateway while the task takes a checkpoint. The guest in it has
+//! sent the request, and has no answer. A restore resets its connection, so its client sends that request again.
+//!
+//! A hold has two parts. The agent keeps the restored commands frozen, so that no client uses up its retries; and
+//! the task takes no matching request from the gateway, which also stops those of programs that are not frozen.
+
+use std::os::unix::fs::MetadataExt;
+
+use airlock_common::config::Config;
+use airlock_common::error::{Result, error};
+use airlock_common::home::Folder;
+use airlock_common::{files, units};
+use airlock_protocol::guest::WakeRequest;
+use tokio::task::block_in_place;
+
+use super::health::PING_INTERVAL;
+use super::task::SandboxTask;
+use crate::layout::disk_path;
+use crate::records::SandboxRecord;
+
+const DEFAULT_KEPT_CHECKPOINTS: u32 = 20;
+
+impl SandboxTask {
+    /// The request goes out whatever comes of this, so only the history tells of a failure.
+    pub(super) async fn checkpoint_for(&mut self, trigger: String) -> Result<()> {
+        let taking = async {
+            self.check_disk_not_full()?;
+            self.check_room_for_checkpoint()?;
+            self.snapshot(Some(String::new()), Some(trigger.clone())).await
+        };
+        let outcome = taking.await.map(drop);
+        outcome
+            .inspect_err(|error| self.recorder.triggered("checkpoint_failed", &error.to_string(), &trigger))
+    }
+
+    /// A checkpoint that nobody asked for must not fill the disk, which would stall every guest.
+    fn check_room_for_checkpoint(&self) -> Result<()> {
+        let home = &self.deps.home;
+        let config = Config::load(home)?;
+        block_in_place(|| {
+            let copied = match files::has_reflinks(&home.folder(Folder::Scratch)) {
+                Ok(true) => 0,
+                _ => disk_path(home, &self.record).metadata().map_or(0, |disk| disk.blocks() * 512),
+            };
+            let needed =
+                config.limits.free_disk.0.saturating_add(self.record.setup.machine.memory_bytes + copied);
+            match home.free_space() {
+                Ok(free) if free < needed => {
+                    let [free, needed] = [free, needed].map(units::size);
+                    Err(error!(Exhausted, "the host's disk has {free} free, and a checkpoint needs {needed}"))
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// The one that the sandbox was rolled back to stays, since the user may want to try again from there.
+    pub(super) async fn prune_checkpoints(&self) {
+        let keep = self.record.setup.keep_checkpoints.unwrap_or(DEFAULT_KEPT_CHECKPOINTS);
+        let is_spared = |id: &str| self.record.rolled_back_to.as_deref() == Some(id);
+        self.deps.snapshots.remove_automatic(&self.record.id, keep as usize, is_spared).await;
+    }
+
+    /// The guest thaws first, so that a failure leaves a hold that can be released again.
+    pub(super) async fn release(&mut self) -> Result<()> {
+        if !self.record.is_held {
+            return Ok(());
+        }
+        if let Some(live) = &self.live {
+            live.guest
+                .wake(WakeRequest { hold: Some(false), ..WakeRequest::default() }, PING_INTERVAL)
+                .await?;
+        }
+        self.commit(SandboxRecord { is_held: false, ..self.record.clone() }).await?;
+        self.emit_event("released", "");
+        Ok(())
+    }
+}
