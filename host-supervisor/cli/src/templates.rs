@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use airlock_client::Client;
 use airlock_client::internal::{absolute_reference, docker_config, reply_of};
 use airlock_common::config::BackendChoice;
 use airlock_common::error::{Context, Result, unexpected};
@@ -121,12 +122,7 @@ async fn build(flags: BuildFlags, backend: Option<BackendChoice>) -> Result<()> 
         disk_bytes: flags.size.disk.unwrap_or(0),
         egress: Some(flags.egress.into_message()),
     };
-    let request = api_level::request(request, flags.init.then_some(2));
-    let client = connect().await?;
-    let mut steps = reply_of(client.api().build_template(request).await)?;
-    let Some(step::Kind::Template(built)) = client.next_result(&mut steps).await? else {
-        return Err(unexpected());
-    };
+    let built = run_build(&connect().await?, request).await?;
     if flags.format.json {
         let mut json = to_json(&built);
         json["steps_run"] = built.steps_run.into();
@@ -136,6 +132,15 @@ async fn build(flags: BuildFlags, backend: Option<BackendChoice>) -> Result<()> 
         print::line(built.name);
     }
     Ok(())
+}
+
+pub async fn run_build(client: &Client, request: BuildTemplateRequest) -> Result<host::Template> {
+    let level = request.init.then_some(2);
+    let mut steps = reply_of(client.api().build_template(api_level::request(request, level)).await)?;
+    match client.next_result(&mut steps).await? {
+        Some(step::Kind::Template(built)) => Ok(built),
+        _ => Err(unexpected()),
+    }
 }
 
 fn to_json(template: &host::Template) -> Value {

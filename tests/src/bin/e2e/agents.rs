@@ -1,7 +1,0 @@
-//! `airlock agent`.
-
-use crate::Test;
-
-pub fn tests() -> Vec<Test> {
-    Vec::new()
-}
