@@ -114,7 +114,7 @@ on_firecracker() {
     cp -al "$images" "$work/payload/e2e-work/"
     [[ ! -d $bin/e2e-work/wheels ]] || cp -al "$bin/e2e-work/wheels" "$work/payload/e2e-work/"
     [[ $program != bench || ! -d $bin/e2e-work/microsandbox ]] || cp -rH "$bin/e2e-work/microsandbox" "$work/payload/e2e-work/"
-    [[ ${AIRLOCK_TEST_LANE:-} != machine ]] || cp -al "$bin/e2e-work/machine" "$work/payload/e2e-work/"
+    [[ ! ${AIRLOCK_TEST_LANE:-} =~ ^(machine|agents)$ ]] || cp -al "$bin/e2e-work/$AIRLOCK_TEST_LANE" "$work/payload/e2e-work/"
     cp "$bin/airlock" "$bin/$program" "$(command -v firecracker)" "$(command -v jailer)" "$work/payload/"
     cp "$bin/airlock-rootfs" "$(command -v busybox)" "$work/payload/"
     [[ ${AIRLOCK_TEST_LANE:-} != machine ]] || cp "$(command -v docker-registry)" "$work/payload/"
