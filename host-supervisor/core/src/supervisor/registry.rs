@@ -88,7 +88,9 @@ impl Supervisor {
         let launcher = Arc::new(Launcher::new(home.clone(), agent, storage.clone()));
         let ledger = Ledger::default();
         let monitor = Arc::new(Monitor::default());
-        let history = History::new(home.clone(), Box::new(|_| Vec::new()));
+        let for_history = gateway.clone();
+        let history =
+            History::new(home.clone(), Box::new(move |owner| for_history.secrets.known_values(owner)));
         let build_vms = BuildVms {
             home: home.clone(),
             launcher: launcher.clone(),

@@ -102,7 +102,7 @@ fn a_terminal_agent_is_forked_at_a_turn_and_held_until_attached() {
 
     // A command that starts during the hold runs, but its matching requests wait too. They share a checkpoint.
     let url = "http://api.test:$PLAIN";
-    let burst = format!("$CURL -v -Z --parallel-immediate -d '' '{url}/v1/x?[1-5]' >/dev/null 2>/burst");
+    let burst = format!("$CURL -v -Z --parallel-immediate -d '' {url}/v1/x'?[1-5]' >/dev/null 2>/burst");
     let burst = child.exec("-d", &burst).ok();
     child.until("test $(grep -c '^> POST' /burst) = 5");
     assert_eq!(child.sh(&format!("$CURL {url}/v1/get; cat /work")), "hello\na");
