@@ -219,8 +219,10 @@ pub async fn diff(sandbox: String, checkpoint: Option<String>, format: Format) -
 }
 
 pub async fn collect_garbage(format: Format) -> Result<()> {
-    let freed = reply_of(connect().await?.api().collect_garbage(Empty {}).await)?;
-    print::details(json!({"freed_bytes": freed.bytes}), format);
+    let client = connect().await?;
+    let by_supervisor = reply_of(client.api().collect_garbage(Empty {}).await)?.bytes;
+    let of_workspaces = crate::workspace::workspaces()?.collect_garbage(&client).await?;
+    print::details(json!({"freed_bytes": by_supervisor + of_workspaces}), format);
     Ok(())
 }
 

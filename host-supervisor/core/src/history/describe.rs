@@ -94,10 +94,11 @@ pub(super) fn rules(rules: &Rules) -> String {
         ("secrets", &rules.secrets),
         ("checkpoint on", &rules.checkpoint_on),
     ];
-    let told: Vec<String> = lists
+    let mut told: Vec<String> = lists
         .iter()
         .filter(|(_, list)| !list.is_empty())
         .map(|(name, list)| format!("{name} {}", list.join(", ")))
         .collect();
+    told.extend(rules.ask.then(|| "ask".into()));
     if told.is_empty() { "none".into() } else { told.join("; ") }
 }
