@@ -11,6 +11,7 @@ use crate::flags::{
     Cold, CopyFlags, ExecFlags, Format, KeyValue, NewSize, ProcessFlags, ProcessRef, SandboxFlags,
     parse_variable,
 };
+use crate::processes::ProcessChoice;
 use crate::secrets::SecretAction;
 use crate::serve::{KeyAction, ServeFlags};
 use crate::snapshots::{ForkFlags, RollbackFlags, SnapshotAction};
@@ -88,13 +89,13 @@ pub enum Action {
         all: bool,
         sandbox: String,
     },
-    /// Join a process, from its first unread output
+    /// Join a process, from its first unread output. A held sandbox goes on
     Attach {
         /// Don't pass stdin to it
         #[arg(long)]
         no_stdin: bool,
         #[command(flatten)]
-        process: ProcessRef,
+        process: ProcessChoice,
     },
     /// Print a process's last 1 MiB of output
     Logs {
@@ -102,7 +103,7 @@ pub enum Action {
         #[arg(short, long)]
         follow: bool,
         #[command(flatten)]
-        process: ProcessRef,
+        process: ProcessChoice,
     },
     /// Signal a process's group. KILL reaches all that it started
     Kill {
@@ -161,7 +162,7 @@ pub enum Action {
         #[arg(required = true, value_name = "SANDBOX")]
         sandboxes: Vec<String>,
     },
-    /// Bring paused sandboxes back, with their memory and processes
+    /// Bring paused sandboxes back, with their memory and processes, or let held ones go on
     Resume {
         #[command(flatten)]
         cold: Cold,
@@ -230,7 +231,7 @@ pub enum Action {
         #[command(flatten)]
         limits: airlock_mcp::Limits,
     },
-    /// Free the images and cached files that nothing refers to
+    /// Free the images, cached files and workspaces that nothing refers to
     Gc {
         #[command(flatten)]
         format: Format,
