@@ -1,7 +1,7 @@
 //! End-to-end tests: the real binary, and real VMs on the back end that `AIRLOCK_BACKEND` names.
 //!
-//! `AIRLOCK_TEST_LANE` picks the tests: `short`, `soak`, `hosts`, `machine`, or by default all that are in none
-//! of the last three.
+//! `AIRLOCK_TEST_LANE` picks the tests: those that are `in_lane` of that name, or by default all others. Of those,
+//! `plain` leaves out the slow ones, and `short` takes only a few.
 
 mod agents;
 mod api;
@@ -44,6 +44,8 @@ mod vsock;
 mod workspaces;
 
 use std::process::ExitCode;
+use std::sync::Mutex;
+use std::time::Instant;
 
 use airlock_tests::images::busybox;
 use airlock_tests::{Home, backend, is_root};
@@ -53,6 +55,7 @@ pub struct Test {
     name: String,
     run: fn(),
     short: bool,
+    slow: bool,
     /// This is empty unless the test is too long for the usual lanes.
     lane: &'static str,
     skip: Option<&'static str>,
@@ -62,6 +65,11 @@ impl Test {
     /// Adds the test to the short part of the Firecracker lane, which plain `scripts/test` runs.
     fn short(self) -> Self {
         Self { short: true, ..self }
+    }
+
+    /// Leaves the test out of plain `scripts/test`, which must stay under 45 minutes. The whole lanes still run it.
+    fn slow(self) -> Self {
+        Self { slow: true, ..self }
     }
 
     /// Runs the test only in that lane.
@@ -86,8 +94,20 @@ impl Test {
 macro_rules! test {
     ($function:ident) => {{
         let name = concat!(module_path!(), "::", stringify!($function)).trim_start_matches("e2e::").into();
-        $crate::Test { name, run: $function, short: false, lane: "", skip: None }
+        $crate::Test { name, run: $function, short: false, slow: false, lane: "", skip: None }
     }};
+}
+
+/// How long each test that passed took.
+static SECONDS: Mutex<Vec<(u64, String)>> = Mutex::new(Vec::new());
+
+/// These are the candidates for [`Test::slow`].
+fn print_slow_tests() {
+    let mut all = SECONDS.lock().unwrap();
+    all.sort();
+    for (seconds, name) in all.iter().rev().take_while(|(seconds, _)| *seconds >= 15) {
+        println!("{seconds:5} s  {name}");
+    }
 }
 
 fn main() -> ExitCode {
@@ -134,20 +154,24 @@ fn main() -> ExitCode {
         operations::tests(),
         chaos::tests(),
     ];
-    let tests = modules
-        .into_iter()
-        .flatten()
-        .filter(|test| if lane == "short" { test.short } else { test.lane == lane });
+    let tests = modules.into_iter().flatten().filter(|test| match &*lane {
+        "short" => test.short,
+        "plain" => test.lane.is_empty() && !test.slow,
+        lane => test.lane == lane,
+    });
     let trials = tests.map(|Test { name, run, skip, .. }| {
         let name = skip.map_or(name.clone(), |reason| format!("{name} (skipped: {reason})"));
-        let trial = Trial::test(name, move || {
+        let trial = Trial::test(name.clone(), move || {
+            let start = Instant::now();
             run();
+            SECONDS.lock().unwrap().push((start.elapsed().as_secs(), name));
             Ok(())
         });
         trial.with_ignored_flag(skip.is_some())
     });
     let outcome = libtest_mimic::run(&Arguments::from_args(), trials.collect());
     Home::close_shared();
+    print_slow_tests();
     println!(
         "{}: {} passed, {} failed, {} skipped",
         backend(),
