@@ -17,7 +17,7 @@ pub struct NewSandbox {
     pub options: SandboxOptions,
     pub workspace: Option<Request>,
     pub workspaces: Workspaces,
-    /// This gets what the user should know about what was not sent.
+    /// This gets what the user should know, such as which files were held back.
     pub note: fn(&str),
 }
 

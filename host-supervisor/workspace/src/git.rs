@@ -152,6 +152,10 @@ impl Repository {
                      --show-object-format --quiet --verify HEAD";
         let mut git = Git::project(dir, words);
         let output = git.attempt(&[])?;
+        // An older git prints the flag that it doesn't know.
+        if output.stdout.starts_with(b"--path-format") {
+            return Err(error!(Refused, "a workspace needs git 2.31 or later on this host; upgrade it"));
+        }
         let mut lines = output.stdout.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
         let mut path = || lines.next().map(|line| PathBuf::from(OsStr::from_bytes(line)));
         let (Some(work_tree), Some(common_dir), Some(hooks)) = (path(), path(), path()) else {

@@ -18,6 +18,9 @@ use crate::project::{Contents, Listing, Project};
 use crate::workspace::{LABEL, Record, Workspace, Workspaces};
 use crate::{Remark, autorun, history};
 
+/// This many take long enough that the user should hear why.
+const MANY_FILES: usize = 2000;
+
 #[derive(Clone)]
 pub struct Request {
     pub dir: PathBuf,
@@ -86,7 +89,7 @@ impl Prepared {
         request.workdir = self.workspace.record.guest_dir.to_string_lossy().into();
     }
 
-    /// Returns what the user should know about what is not sent.
+    /// Returns what the user should know before the files are sent.
     pub fn notes(&self) -> Vec<String> {
         let held_back = &self.listing.held_back;
         let mut notes = Vec::new();
@@ -98,6 +101,9 @@ impl Prepared {
         }
         if self.is_part_of_repository {
             notes.push("the workspace is only a part of its repository, so it gets no history".into());
+        }
+        if self.listing.files.len() >= MANY_FILES {
+            notes.push(format!("sending {} files", self.listing.files.len()));
         }
         notes
     }
