@@ -1,5 +1,9 @@
 //! `egress`: changes what a sandbox may reach, and shows what it tried.
 
+use std::convert::Infallible;
+use std::io::IsTerminal;
+
+use airlock_client::Sandbox;
 use airlock_client::internal::reply_of;
 use airlock_common::error::{Result, error, from_status};
 use airlock_common::{api_level, units};
@@ -140,6 +144,24 @@ fn allow_flag(rule: &str) -> String {
     } else {
         format!("--allow '{}'", rule.replace('\'', r"'\''"))
     }
+}
+
+/// Tells the user of each connection that starts to wait, since the command would seem to hang. It never returns.
+pub async fn note_questions(sandbox: &Sandbox) -> Infallible {
+    let id = sandbox.id();
+    let request = host::EgressLogRequest { sandbox: id.into(), follow: true };
+    if let Ok(mut entries) = reply_of(sandbox.api().egress_log(request).await) {
+        // The terminal may be in raw mode.
+        let end = if std::io::stderr().is_terminal() { "\r" } else { "" };
+        while let Ok(Some(EgressEntry { verdict, host, port, .. })) = entries.message().await {
+            if verdict == "pending" {
+                print::note(format_args!(
+                    "{host}:{port} waits; allow it with `airlock egress approve {id} {host}:{port}`, or `reject` it{end}"
+                ));
+            }
+        }
+    }
+    std::future::pending().await
 }
 
 /// Tells the user, at the end of `run`, what was blocked and how to allow it, and of other mistakes.

@@ -49,13 +49,17 @@ pub async fn run(mut new: NewSandbox, flags: ExecFlags, argv: Vec<OsString>) -> 
     let mut command = command(flags, argv, false)?;
     let client = connect().await?;
     let has_workspace = new.workspace.is_some();
+    let asks = new.options.request.egress.as_ref().is_some_and(|egress| egress.ask);
     new.options = new.options.ephemeral();
     let sandbox = new.create(&client).await?;
     let outcome = async {
         if command.request.argv.is_empty() {
             command.request.argv = template_command(&sandbox).await?;
         }
-        in_foreground(&sandbox, Role::Run, command).await
+        tokio::select! {
+            outcome = in_foreground(&sandbox, Role::Run, command) => outcome,
+            never = crate::egress::note_questions(&sandbox), if asks => match never {},
+        }
     }
     .await;
     let kept = if has_workspace { workspace::keep_result(&client, &sandbox).await } else { Ok(()) };
