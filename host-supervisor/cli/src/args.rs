@@ -30,6 +30,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Action {
+    /// Run a coding agent on a copy of a project, and show what it changed
+    Agent(Box<crate::agent::AgentFlags>),
     /// Run a command in a new sandbox, then remove it
     Run {
         #[command(flatten)]

@@ -18,6 +18,7 @@ use crate::{
 pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSupervisor) -> Result<u8> {
     let restore = |cold: Cold| Restore { cold: cold.cold, backend: backend_name(backend), hold: false };
     match action {
+        Action::Agent(flags) => return crate::agent::run(*flags, backend).await,
         Action::Run { sandbox, exec, command } => {
             return exec::run(sandboxes::options(sandbox, backend)?, exec, command).await;
         }

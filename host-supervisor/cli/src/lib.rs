@@ -1,5 +1,6 @@
 //! The command line. Only results go to stdout; progress and errors go to stderr.
 
+mod agent;
 mod args;
 mod client;
 mod copy;
