@@ -11,7 +11,7 @@ use airlock_protocol::guest::Empty;
 use airlock_protocol::host::set_secret_request::Source;
 use airlock_protocol::host::{self, SecretRef, SetSecretRequest};
 use clap::builder::NonEmptyStringValueParser;
-use clap::{Args, Subcommand};
+use clap::{ArgGroup, Args, Subcommand};
 use rustix::termios::{self, LocalModes, OptionalActions};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,6 +26,7 @@ const MAX_VALUE_BYTES: u64 = 64 << 10;
 #[derive(Subcommand)]
 pub enum SecretAction {
     /// Add or replace a secret. Its value is read from stdin
+    #[command(group(ArgGroup::new("scope").args(["service", "host"]).required(true).multiple(true)))]
     Set {
         /// Sandboxes get a variable of this name, with a placeholder in it
         name: String,
@@ -35,7 +36,7 @@ pub enum SecretAction {
         service: Option<String>,
         /// Where it is sent: HOST[:PORT][/PATH], with methods before it if need be. With no port, 443. It replaces
         /// the hosts of --for
-        #[arg(long, required_unless_present = "service", value_name = "RULE")]
+        #[arg(long, value_name = "RULE")]
         host: Vec<String>,
         /// The header to set, with {} for the value [default: "Authorization: Bearer {}"]
         #[arg(long)]

@@ -55,6 +55,10 @@ pub enum Refusal {
         "it is pinned only for port {0}; dial that port, or change its entry under [egress.hosts] in config.toml"
     )]
     PinnedPort(u16),
+    #[error(
+        "{0} is not a public address, and `private` in config.toml opens it only as {1:?}; add this port there"
+    )]
+    PrivatePort(IpAddr, String),
     #[error("the secret {0} is sent only over TLS; use https, or list the host under `plain` in config.toml")]
     NeedsTls(String),
     #[error("a rule on paths applies, and this path could be read in more than one way")]
@@ -155,9 +159,7 @@ impl Policy {
         if let Some(address) =
             private_address(resolved).filter(|&address| !self.limits.opens_private(to, address))
         {
-            let pinned_port =
-                self.limits.pin_of(to).filter(|pin| pin.address == address).and_then(|pin| pin.port);
-            return Err(pinned_port.map_or(Refusal::NotPublic(address), Refusal::PinnedPort));
+            return Err(self.limits.private_refusal(to, address));
         }
         let mut allow_rules = self.allow_rules_for(to, resolved);
         let connection_rule = allow_rules.clone().find(|rule| !rule.is_http());
@@ -256,6 +258,16 @@ impl Limits {
         match &to.target {
             Target::Name(name) => self.pins.get(name),
             Target::Address(_) => None,
+        }
+    }
+
+    /// Says why a private address is closed, which may be only for its port.
+    fn private_refusal(&self, to: &Destination, address: IpAddr) -> Refusal {
+        let pinned = self.pin_of(to).filter(|pin| pin.address == address).and_then(|pin| pin.port);
+        match (pinned, self.private.iter().find(|rule| rule.matches_host(&Target::Address(address)))) {
+            (Some(port), _) => Refusal::PinnedPort(port),
+            (None, Some(rule)) => Refusal::PrivatePort(address, rule.text.clone()),
+            (None, None) => Refusal::NotPublic(address),
         }
     }
 

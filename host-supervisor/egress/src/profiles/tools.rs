@@ -158,7 +158,7 @@ async fn pip() -> Vec<Index> {
         Some(url) => Some(url),
         None => ask_pip(["install", "--help"])
             .await
-            .and_then(|help| Some(first_url(help.split_once("--index-url")?.1)?.to_owned())),
+            .and_then(|help| Some(first_url(help.split_once("-i, --index-url")?.1)?.to_owned())),
     };
     let extra = setting("PIP_EXTRA_INDEX_URL", "extra-index-url").unwrap_or_default();
     let urls = main.iter().map(String::as_str).chain(extra.split_whitespace());
