@@ -62,7 +62,7 @@ pub async fn run(mut new: NewSandbox, flags: ExecFlags, argv: Vec<OsString>) -> 
         }
     }
     .await;
-    let kept = if has_workspace { workspace::keep_result(&client, &sandbox).await } else { Ok(()) };
+    let kept = if has_workspace { workspace::keep_result(&sandbox).await } else { Ok(()) };
     // If this fails, the supervisor still removes the sandbox when the CLI disconnects.
     if let Ok(removed) = reply_of(sandbox.api().remove(SandboxRef { sandbox: sandbox.id().into() }).await) {
         crate::egress::note_blocked(&removed);

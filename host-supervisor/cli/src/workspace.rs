@@ -63,14 +63,17 @@ async fn outcome(
         Err(error) => Err(error),
     })
     .await?;
-    let left_out = outcome.left_out();
+    note_left_out(&outcome);
+    Ok(outcome)
+}
+
+fn note_left_out(Outcome { left_out, .. }: &Outcome) {
     if !left_out.is_empty() {
         print::note(format_args!(
             "left out of the changes (`airlock cp` fetches a file):{}",
-            Remark::list(&left_out)
+            Remark::list(left_out)
         ));
     }
-    Ok(outcome)
 }
 
 /// Reads a sandbox's workspace, and keeps the result for when the sandbox is gone.
@@ -82,7 +85,7 @@ fn note_autorun(remarks: &[Remark]) {
     if !remarks.is_empty() {
         print::note(format_args!(
             "read these changes, since tools on this host run them unasked:{}",
-            Remark::list(remarks)
+            Remark::list_all(remarks)
         ));
     }
 }
@@ -181,8 +184,15 @@ fn apply(outcome: &Outcome, branch: Option<String>, exclude: &Globs) -> Result<(
             print::line(format_args!("committed {commit:.12} to the new branch {name}"));
         }
         None => {
-            let count = outcome.apply(exclude)?;
-            print::line(format_args!("{} changed in {}", Summary::count(count), outcome.dir().display()));
+            let applied = outcome.apply(exclude)?;
+            print::line(format_args!(
+                "{} changed in {}",
+                Summary::count(applied.files),
+                outcome.dir().display()
+            ));
+            if !applied.stale.is_empty() {
+                print::note(format_args!("left as they are:{}", Remark::list(&applied.stale)));
+            }
         }
     }
     let mut autorun = outcome.changes().autorun()?;
@@ -191,20 +201,9 @@ fn apply(outcome: &Outcome, branch: Option<String>, exclude: &Globs) -> Result<(
     Ok(())
 }
 
-/// Keeps the result of a `run`, whose sandbox is about to go. If that fails, a checkpoint keeps the work.
-pub async fn keep_result(client: &Client, sandbox: &Sandbox) -> Result<()> {
-    let outcome = match collect(client, sandbox.id()).await {
-        Ok(outcome) => outcome,
-        Err(error) => {
-            let error = error.with_prefix("reading the workspace");
-            let Ok(checkpoint) = sandbox.checkpoint().await else { return Err(error) };
-            return Err(error.with_suffix(format_args!(
-                "\nThe sandbox is saved: `airlock fork {checkpoint}` brings it back"
-            )));
-        }
-    };
-    if outcome.summary()?.files == 0 {
-        outcome.forget()?;
-    }
+/// Keeps the result of a `run`, whose sandbox is about to go.
+pub async fn keep_result(sandbox: &Sandbox) -> Result<()> {
+    let outcome = workspaces()?.keep_last(sandbox, |line| print::note(line)).await?;
+    note_left_out(&outcome);
     report(&outcome)
 }

@@ -49,16 +49,18 @@ async fn serve_stdio(server: Server) -> Result<()> {
             }
             // A client may stop its server by a signal, and the work in the workspace must not go with it.
             let watch = |kind| signal(kind).context("watching for signals");
-            let (mut terminate, mut interrupt) =
-                (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
+            let mut terminate = watch(SignalKind::terminate())?;
+            let mut interrupt = watch(SignalKind::interrupt())?;
+            let mut hang_up = watch(SignalKind::hangup())?;
             let served = tokio::select! {
                 served = running.waiting() => served.map(drop).context("serving MCP"),
                 _ = terminate.recv() => Ok(()),
+                _ = hang_up.recv() => Ok(()),
                 _ = interrupt.recv() => Ok(()),
             };
             let session = ending.session.try_lock().ok().and_then(|session| session.clone());
             if let Some(session) = session {
-                session.keep_workspace().await?;
+                session.keep_workspace(ending.new.note).await?;
             }
             served
         }

@@ -7,11 +7,10 @@ use std::sync::atomic::AtomicU64;
 use airlock_client::internal::reply_of;
 use airlock_client::{Client, Sandbox};
 use airlock_common::error::{Error, ErrorKind, Result, error};
-use airlock_common::task::blocking;
 use airlock_common::text;
 use airlock_protocol::guest::Empty;
 use airlock_protocol::host::{CheckpointRequest, ForkRequest, SandboxRef};
-use airlock_workspace::{Guest, NewSandbox, Workspaces};
+use airlock_workspace::{NewSandbox, Workspaces};
 use tokio::sync::Mutex;
 
 use crate::limits::Limits;
@@ -80,10 +79,8 @@ impl Session {
     }
 
     /// Keeps the main sandbox's changes, for the user to apply after the server has ended.
-    pub async fn keep_workspace(&self) -> Result<()> {
-        let guest = Guest::new(self.main.sandbox.clone()).await?;
-        let workspaces = self.workspaces.clone();
-        blocking(move || workspaces.keep(&guest).map(drop)).await
+    pub async fn keep_workspace(&self, note: fn(&str)) -> Result<()> {
+        self.workspaces.keep_last(&self.main.sandbox, note).await.map(drop)
     }
 
     /// The main sandbox can go by its `--ttl`, by an `airlock rm`, or with the supervisor.

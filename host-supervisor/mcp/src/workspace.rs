@@ -20,9 +20,9 @@ pub async fn diff(session: &Session, diff: Diff) -> Result<String> {
             format!("{summary}. The user can take them with `airlock workspace apply {sandbox}`.\n")
                 .as_bytes(),
         );
-        let left_out = outcome.left_out();
+        let left_out = &outcome.left_out;
         if !left_out.is_empty() {
-            text.push(format!("Left out:{}\n", Remark::list(&left_out)).as_bytes());
+            text.push(format!("Left out:{}\n", Remark::list(left_out)).as_bytes());
         }
         text.push(&outcome.changes().patch(PatchStyle::Readable)?);
         Ok(text.into_text())

@@ -6,7 +6,7 @@ use airlock_common::error::{Error, Result, error};
 
 use crate::collect::Outcome;
 use crate::ignores::Globs;
-use crate::import::Import;
+use crate::import::{Import, commit};
 use crate::merge::{Merge, merge};
 use crate::paths::{self, as_path};
 use crate::project::Project;
@@ -16,9 +16,17 @@ use crate::{Remark, checkout};
 
 const SIDES: [&str; 2] = ["the host", "the sandbox"];
 
+#[derive(Debug)]
+pub struct Applied {
+    /// How many of the project's files changed.
+    pub files: usize,
+    /// The files that keep a change which the sandbox has since undone.
+    pub stale: Vec<Remark>,
+}
+
 impl Outcome {
-    /// Returns the changes that `exclude` leaves, and a commit of them. Fails unless they are safe to take.
-    pub(crate) fn approved(&self, exclude: &Globs) -> Result<(Vec<Change>, String)> {
+    /// Returns the changes that `exclude` leaves. Fails unless they are safe to take.
+    pub(crate) fn approved(&self, exclude: &Globs) -> Result<Vec<Change>> {
         let sandbox = self.sandbox();
         if self.kept.reviewed.as_ref().is_some_and(|reviewed| *reviewed != self.result) {
             return Err(error!(
@@ -28,13 +36,6 @@ impl Outcome {
         }
         let mut changes = self.store.changes(&self.kept.base, &self.result)?;
         changes.retain(|change| !exclude.covers(&change.path, false));
-        let mut import = Import::start(&self.store, Some(&self.kept.base))?;
-        for change in
-            changes.iter().filter(|c| c.new.is_none()).chain(changes.iter().filter(|c| c.new.is_some()))
-        {
-            import.set(&change.path, change.new.as_ref());
-        }
-        let commit = import.finish()?;
 
         // Names are compared as a file system that ignores case would.
         let added = changes.iter().filter(|change| change.new.is_some()).map(|change| &change.path[..]);
@@ -58,7 +59,7 @@ impl Outcome {
                 )
             })
             .collect();
-        if remarks.is_empty() { Ok((changes, commit)) } else { Err(self.refusal(&remarks)) }
+        if remarks.is_empty() { Ok(changes) } else { Err(self.refusal(&remarks)) }
     }
 
     fn refusal(&self, remarks: &[Remark]) -> Error {
@@ -70,9 +71,17 @@ impl Outcome {
         )
     }
 
-    /// Returns how many of the project's files changed.
-    pub fn apply(&self, exclude: &Globs) -> Result<usize> {
-        let (changes, theirs) = self.approved(exclude)?;
+    /// Returns the earlier applies' changes that the host has not undone. `host` is a commit of the project.
+    pub(crate) fn already_applied(&self, store: &Store, host: &str) -> Result<Vec<Change>> {
+        let Some(applied) = &self.kept.applied else { return Ok(Vec::new()) };
+        let host = store.tree(host)?;
+        let mut changes = store.changes(&self.kept.base, applied)?;
+        changes.retain(|change| host.0.get(&change.path) != change.old.as_ref());
+        Ok(changes)
+    }
+
+    pub fn apply(&self, exclude: &Globs) -> Result<Applied> {
+        let changes = self.approved(exclude)?;
         let project = Project::open(self.dir())?;
         let store = Store::scratch(&[&self.store])?;
 
@@ -85,19 +94,21 @@ impl Outcome {
         let stats = project.import(files, &mut import)?;
         let ours = import.finish()?;
 
-        // After an earlier apply the host has the same lines, so the sandbox's further edits would conflict.
-        let mut base = &self.kept.base;
-        let mut merged = merge(&store, base, &ours, &theirs, SIDES)?;
-        if let (Merge::Conflicts(_), Some(applied)) = (&merged, &self.kept.applied) {
-            base = applied;
-            merged = merge(&store, base, &ours, &theirs, SIDES)?;
-        }
-        let merged = match merged {
+        // A file that was applied before is merged from that version, or further edits of its lines would conflict.
+        // Only the files in the diff take part, so nothing is undone that the user could not see there.
+        let in_diff: BTreeSet<_> = changes.iter().map(|change| &change.path).collect();
+        let (again, dropped): (Vec<_>, Vec<_>) = self
+            .already_applied(&store, &ours)?
+            .into_iter()
+            .partition(|change| in_diff.contains(&change.path));
+        let base = commit(&store, &self.kept.base, &again)?;
+        let theirs = commit(&store, &self.kept.base, &changes)?;
+        let merged = match merge(&store, &base, &ours, &theirs, SIDES)? {
             Merge::Clean(tree) => store.changes(&ours, &tree)?,
             Merge::Conflicts(conflicts) => return Err(self.refusal(&conflicts)),
         };
 
-        let known = store.tree(base)?;
+        let known = store.tree(&base)?;
         let is_private = |change: &&Change| {
             change.old.is_some() && !listed.contains(&change.path) && !known.has_file(&change.path)
         };
@@ -110,7 +121,13 @@ impl Outcome {
             return Err(self.refusal(&obstacles));
         }
         checkout::write(&project, &store, &merged, &stats)?;
-        self.workspace.remember(&Kept { applied: Some(theirs), reviewed: None, ..self.kept.clone() })?;
-        Ok(merged.len())
+        let applied = commit(&self.store, self.kept.applied.as_ref().unwrap_or(&self.kept.base), &changes)?;
+        self.workspace.remember(&Kept { applied: Some(applied), reviewed: None, ..self.kept.clone() })?;
+        let dropped = dropped.iter().filter(|change| !exclude.covers(&change.path, false));
+        let reason = "it was applied earlier, and the sandbox no longer has that change";
+        Ok(Applied {
+            files: merged.len(),
+            stale: dropped.map(|change| Remark::new(&change.path, reason)).collect(),
+        })
     }
 }

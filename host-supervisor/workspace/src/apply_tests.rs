@@ -118,7 +118,7 @@ fn outcome(root: &Path) -> Outcome {
     let store = Store::open(workspace.store.path.clone());
     let kept = workspace.recall("id", "", &commit(&store, &root.join("base")));
     let result = commit(&store, &root.join("guest"));
-    Outcome { workspace, store, kept, result, left_out: BTreeMap::new(), has_index: true }
+    Outcome { workspace, store, kept, result, left_out: Vec::new(), has_index: true }
 }
 
 fn shell(root: &Path, script: &str) -> bool {

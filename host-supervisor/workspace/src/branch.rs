@@ -1,5 +1,6 @@
 //! Commits a result to a new branch of the user's repository, and leaves the tree and the index alone.
 
+use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 
 use airlock_common::error::{Context, Result, error};
@@ -10,7 +11,7 @@ use crate::collect::Outcome;
 use crate::git::{self, Git};
 use crate::ignores::Globs;
 use crate::paths::{self, as_path};
-use crate::project::Project;
+use crate::project::{Project, SUBMODULE};
 use crate::store::{Change, LINK};
 use crate::workspace::Kept;
 
@@ -40,7 +41,7 @@ impl Outcome {
         if git("symbolic-ref -q HEAD").query()?.as_ref() == Some(&reference) {
             return Err(error!(Refused, "{name} is checked out; give another name"));
         }
-        let (changes, _) = self.approved(exclude)?;
+        let changes = self.approved(exclude)?;
         if changes.is_empty() {
             return Err(error!(Refused, "the sandbox has changed nothing, so no branch was made"));
         }
@@ -49,7 +50,7 @@ impl Outcome {
         let scratch = TempDir::new_in(&self.workspace.folder).context("making a scratch folder")?;
         let indexed = |words: &str| git(words).env("GIT_INDEX_FILE", scratch.path().join("index"));
         indexed("-c index.sparse=false read-tree").arg(parent.as_deref().unwrap_or("--empty")).run()?;
-        self.check_committable(&changes, prefix, &indexed("ls-files -z").run()?)?;
+        self.check_committable(&changes, prefix, &indexed("ls-files -s -z").run()?)?;
 
         let no_object = "0".repeat(if repository.object_format == "sha1" { 40 } else { 64 });
         let mut entries = Vec::new();
@@ -91,18 +92,21 @@ impl Outcome {
         Ok(commit)
     }
 
-    /// `tracked` lists the files of the parent commit.
+    /// `tracked` is the parent commit, as `ls-files -s -z` gives it.
     fn check_committable(&self, changes: &[Change], prefix: &[u8], tracked: &[u8]) -> Result<()> {
         let include = Globs::new(&self.workspace.record.filters.include)?;
+        let entries: BTreeMap<_, _> =
+            git::records(tracked).map(git::fields).map(|(fields, path)| (path, fields)).collect();
+        let entry = |path: &[u8]| entries.get(&paths::join(prefix, path)[..]);
+        let is_submodule = |path: &[u8]| {
+            entry(path).is_some_and(|fields| fields.first() == Some(&SUBMODULE))
+                || self.dir().join(as_path(path)).join(".git").exists()
+        };
         let remark = |Change { path, old, .. }: &Change| {
-            if paths::parents(path)
-                .skip(1)
-                .any(|folder| self.dir().join(as_path(folder)).join(".git").exists())
-            {
+            if paths::parents(path).skip(1).chain([&path[..]]).any(is_submodule) {
                 return Some(Remark::new(path, "it belongs to a submodule"));
             }
-            let is_untracked = || git::records(tracked).all(|file| file != paths::join(prefix, path));
-            (old.is_some() && include.covers(path, false) && is_untracked())
+            (old.is_some() && include.covers(path, false) && entry(path).is_none())
                 .then(|| Remark::new(path, "it was sent only by --include, and may hold credentials"))
         };
         let remarks: Vec<_> = changes.iter().filter_map(remark).collect();

@@ -1,6 +1,5 @@
 //! Reads a guest's changes into a commit.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use airlock_common::error::{Result, error, unexpected};
@@ -14,6 +13,8 @@ use crate::select::{Selection, scan};
 use crate::store::{LINK, Store};
 use crate::workspace::{Kept, Workspace, Workspaces};
 
+const MAX_KEPT_REMARKS: usize = 100;
+
 /// A sandbox's workspace as it was at one moment.
 pub struct Outcome {
     pub(crate) workspace: Workspace,
@@ -21,7 +22,8 @@ pub struct Outcome {
     pub(crate) store: Store,
     pub(crate) kept: Kept,
     pub(crate) result: String,
-    pub(crate) left_out: BTreeMap<Vec<u8>, String>,
+    /// The files whose changes are not in the result.
+    pub left_out: Vec<Remark>,
     pub(crate) has_index: bool,
 }
 
@@ -39,6 +41,7 @@ impl Workspaces {
         let store = Store::open(workspace.store.path.clone());
         let mut outcome = collect(workspace, store, guest)?;
         outcome.kept.result = Some(outcome.result.clone());
+        outcome.kept.left_out = outcome.left_out.iter().take(MAX_KEPT_REMARKS).cloned().collect();
         outcome.workspace.remember(&outcome.kept)?;
         Ok(outcome)
     }
@@ -47,7 +50,8 @@ impl Workspaces {
         let workspace = self.open(&kept.workspace)?;
         let store = Store::open(workspace.store.path.clone());
         let result = kept.result.clone().ok_or_else(unexpected)?;
-        Ok(Outcome { workspace, store, kept, result, left_out: BTreeMap::new(), has_index: true })
+        let left_out = kept.left_out.clone();
+        Ok(Outcome { workspace, store, kept, result, left_out, has_index: true })
     }
 }
 
@@ -98,18 +102,8 @@ impl Outcome {
         &self.workspace.record.dir
     }
 
-    /// Returns the files whose changes are not in the result.
-    pub fn left_out(&self) -> Vec<Remark> {
-        self.left_out.iter().map(|(path, reason)| Remark::new(path, reason)).collect()
-    }
-
     /// Records that the user has seen this result, so that `apply` takes no other in its place.
     pub fn mark_reviewed(&self) -> Result<()> {
         self.workspace.remember(&Kept { reviewed: Some(self.result.clone()), ..self.kept.clone() })
-    }
-
-    /// Stops keeping the result.
-    pub fn forget(&self) -> Result<()> {
-        self.workspace.remember(&Kept { result: None, ..self.kept.clone() })
     }
 }

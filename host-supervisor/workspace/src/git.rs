@@ -8,6 +8,10 @@ use std::process::{Child, Command, Output, Stdio};
 
 use airlock_common::error::{Context, Error, Result, error};
 use airlock_common::text;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+/// A guest chooses the files, and some take git very long to compare.
+const MAX_CPU_SECONDS: u64 = 20 * 60;
 
 /// A hook or an alias that calls us has these set, and they would lead git to another repository.
 const REPOSITORY_VARIABLES: [&str; 9] = [
@@ -75,7 +79,10 @@ impl Git {
             Err(missing) if missing.kind() == io::ErrorKind::NotFound => {
                 Err(error!(Refused, "a workspace needs git on this host; install it"))
             }
-            spawned => spawned.context("starting git"),
+            spawned => spawned.context("starting git").inspect(|child| {
+                let limit = Rlimit { current: Some(MAX_CPU_SECONDS), maximum: Some(MAX_CPU_SECONDS) };
+                let _ = prlimit(Some(Pid::from_child(child)), Resource::Cpu, limit);
+            }),
         }
     }
 
@@ -93,6 +100,12 @@ impl Git {
     }
 
     pub fn failure(&self, output: &Output) -> Error {
+        if output.status.code().is_none() {
+            return error!(
+                Exhausted,
+                "git {} was killed; it may have run out of time or memory", self.subcommand
+            );
+        }
         let cause = Err::<(), _>(text::last_lines(&output.stderr, 5))
             .context(format_args!("git {}", self.subcommand));
         cause.expect_err("it was made from an error")

@@ -25,13 +25,19 @@ pub fn export(Checkout { repository, index, .. }: &Checkout, out: &Path) -> Resu
          [user]\n\tname = Airlock\n\temail = airlock@localhost\n"
     );
     store::init(out, &config, &[repository.common_dir.join("objects")]).context(writing)?;
+    let project = |words: &str| Git::project(&repository.work_tree, words);
+    // A clone without its old trees can give only the last commit.
+    let filters = project("config --get-regexp partialclonefilter$").query()?.unwrap_or_default();
+    let only_commit = repository.head.as_ref().filter(|_| filters.contains("tree:"));
+    let mut listing = project(&format!("for-each-ref {REFS}")).arg("--format=%(objectname) %(refname)");
     let shallow = repository.common_dir.join("shallow");
-    if shallow.exists() {
+    if let Some(commit) = only_commit {
+        fs::write(out.join("shallow"), format!("{commit}\n")).context(writing)?;
+        listing = listing.arg(format!("--points-at={commit}"));
+    } else if shallow.exists() {
         fs::copy(shallow, out.join("shallow")).context(writing)?;
     }
-
-    let project = |words: &str| Git::project(&repository.work_tree, words);
-    let refs = project(&format!("for-each-ref {REFS}")).arg("--format=%(objectname) %(refname)").run()?;
+    let refs = listing.run()?;
     let branch = project("symbolic-ref -q HEAD").query()?.map(|branch| format!("ref: {branch}"));
     let head = branch.or(repository.head.clone()).unwrap_or_default();
 

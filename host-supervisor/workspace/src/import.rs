@@ -7,7 +7,18 @@ use airlock_common::error::{Context, Result, unexpected};
 use airlock_protocol::CHUNK;
 
 use crate::git::{self, Git};
-use crate::store::{Entry, Store};
+use crate::store::{Change, Entry, Store};
+
+/// Returns a commit of `parent` with changes whose blobs the store has.
+pub fn commit(store: &Store, parent: &str, changes: &[Change]) -> Result<String> {
+    let mut import = Import::start(store, Some(parent))?;
+    // A file may take the place of a folder that the deletions empty, or the other way round.
+    let (deleted, written): (Vec<_>, Vec<_>) = changes.iter().partition(|change| change.new.is_none());
+    for change in deleted.into_iter().chain(written) {
+        import.set(&change.path, change.new.as_ref());
+    }
+    import.finish()
+}
 
 /// A write that fails is remembered, since only [`finish`](Self::finish) can learn git's reason.
 pub struct Import {

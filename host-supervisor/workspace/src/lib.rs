@@ -20,7 +20,6 @@ mod autorun;
 mod branch;
 mod checkout;
 mod collect;
-mod create;
 mod credentials;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -29,6 +28,7 @@ mod guest;
 mod history;
 mod ignores;
 mod import;
+mod lifecycle;
 mod merge;
 mod patch;
 mod paths;
@@ -40,16 +40,16 @@ mod sync;
 mod workspace;
 
 pub use self::collect::Outcome;
-pub use self::create::NewSandbox;
 pub use self::guest::Guest;
 pub use self::ignores::Globs;
+pub use self::lifecycle::NewSandbox;
 pub use self::patch::{Comparison, FileStat, PatchStyle, Summary};
 pub use self::paths::is_git_folder;
 pub use self::send::Request;
 pub use self::workspace::Workspaces;
 
 /// Says something about one path, such as why it was left out. Both parts are safe to print.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Remark {
     pub path: String,
     pub reason: String,
@@ -60,14 +60,15 @@ impl Remark {
         Self { path: airlock_common::text::line(path), reason: reason.into() }
     }
 
-    /// Returns a few of the remarks, each on an indented line of its own.
+    /// Returns the remarks, each on an indented line of its own.
+    pub fn list_all(all: &[Self]) -> String {
+        all.iter().map(|remark| format!("\n  {}: {}", remark.path, remark.reason)).collect()
+    }
+
+    /// As [`list_all`](Self::list_all), for the first few.
     pub fn list(all: &[Self]) -> String {
         const MAX_LINES: usize = 20;
-        let mut lines: String = all
-            .iter()
-            .take(MAX_LINES)
-            .map(|remark| format!("\n  {}: {}", remark.path, remark.reason))
-            .collect();
+        let mut lines = Self::list_all(&all[..all.len().min(MAX_LINES)]);
         if all.len() > MAX_LINES {
             lines += &format!("\n  and {} more", all.len() - MAX_LINES);
         }

@@ -20,7 +20,7 @@ use crate::import::Import;
 use crate::paths::{self, as_path};
 use crate::store::{EXECUTABLE, FILE, LINK};
 
-const SUBMODULE: &str = "160000";
+pub const SUBMODULE: &str = "160000";
 
 /// A folder in which no link is ever followed.
 pub struct Project {
@@ -32,7 +32,7 @@ pub struct Project {
 pub struct Checkout {
     pub folder: Vec<u8>,
     pub repository: Repository,
-    /// As `ls-files -s -z` gives it.
+    /// As `ls-files -s -z` gives it, without what is excluded.
     pub index: Vec<u8>,
 }
 
@@ -216,14 +216,18 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn add_tracked(&mut self, folder: &[u8], repository: Repository) -> Result<()> {
         let dir = self.project.dir.join(as_path(folder));
-        let index = Git::project(&dir, "ls-files -s -z").run()?;
+        let listed = Git::project(&dir, "ls-files -s -z").run()?;
+        let mut index = Vec::new();
         let mut submodules = Vec::new();
-        for (fields, path) in git::records(&index).map(git::fields) {
+        for record in git::records(&listed) {
+            let (fields, path) = git::fields(record);
             let path = paths::join(folder, path);
             let is_submodule = fields.first() == Some(&SUBMODULE);
             if self.ignores.exclude.covers(&path, is_submodule) {
                 continue;
-            } else if is_submodule {
+            }
+            index.extend(record.iter().chain(b"\0"));
+            if is_submodule {
                 submodules.push(path);
             } else {
                 self.listing.files.insert(path);

@@ -15,6 +15,8 @@ use crate::project::git_mode;
 use crate::store::{LINK, Tree};
 
 const MAX_ENTRIES: usize = 500_000;
+/// Git's import takes time by the square of a folder's entries.
+const MAX_NEW_IN_FOLDER: usize = 20_000;
 const MAX_PATH_BYTES: usize = 64 << 20;
 const MAX_FILE_BYTES: u64 = 256 * MIB;
 const MAX_TOTAL_BYTES: u64 = GIB;
@@ -43,7 +45,9 @@ pub struct Selection<'a> {
     /// The files to read, with their sizes.
     files: BTreeMap<Vec<u8>, u64>,
     gone: BTreeSet<Vec<u8>>,
-    left_out: BTreeMap<Vec<u8>, String>,
+    left_out: Vec<Remark>,
+    /// A new file was left out for its size.
+    lacks_new_file: bool,
     entry_count: usize,
     path_bytes: usize,
     rule_files: usize,
@@ -53,8 +57,8 @@ pub struct Selection<'a> {
 fn too_many() -> Error {
     error!(
         Exhausted,
-        "the workspace has over {MAX_ENTRIES} new or changed files, or their paths are too long; \
-         in the sandbox, delete what is generated or add it to .gitignore"
+        "the workspace has over {MAX_ENTRIES} new or changed files, or over {MAX_NEW_IN_FOLDER} new ones in a \
+         folder, or their paths are too long; in the sandbox, delete what is generated or add it to .gitignore"
     )
 }
 
@@ -69,6 +73,7 @@ impl<'a> Selection<'a> {
             files,
             gone,
             left_out,
+            lacks_new_file: false,
             entry_count: 0,
             path_bytes: 0,
             rule_files: 0,
@@ -82,17 +87,24 @@ impl<'a> Selection<'a> {
         guest: &Scanner<'_>,
         scanned: Entries<'_>,
         mut apply: impl FnMut(&[u8], Update<'_>),
-    ) -> Result<BTreeMap<Vec<u8>, String>> {
+    ) -> Result<Vec<Remark>> {
         let mut folders = self.take_level(guest, scanned, None)?;
         while !folders.is_empty() {
             let listed = guest(Kind::List(Empty {}), folders.iter().cloned().collect())?;
             folders = self.take_level(guest, listed, Some(&folders))?;
         }
         self.leave_out_largest();
-        self.gone.iter().for_each(|path| apply(path, None));
+        for path in &self.gone {
+            match self.lacks_new_file {
+                true => self
+                    .left_out
+                    .push(Remark::new(path, "it is gone, but may have moved to a file that is too large")),
+                false => apply(path, None),
+            }
+        }
         read(guest, self.files.into_keys().collect(), MAX_TOTAL_BYTES, |path, update| match update {
             Some((LINK, target)) if let Err(reason) = paths::check_link(path, target) => {
-                self.left_out.insert(path.into(), reason.into());
+                self.left_out.push(Remark::new(path, reason));
             }
             None if !self.base.has_file(path) => {}
             update => apply(path, update),
@@ -116,35 +128,40 @@ impl<'a> Selection<'a> {
                 return Err(too_many());
             }
             // Each level is deeper than the last, so the limit on a path's depth ends the listing.
-            if asked.is_some_and(|asked| !asked.contains(paths::split(&path).0)) {
-                return Err(unexpected());
-            }
+            let folder = paths::split(&path).0;
+            let is_expected = asked.map_or_else(
+                || folder.is_empty() || self.base.has_folder(folder),
+                |asked| asked.contains(folder),
+            );
             match paths::check(&path) {
-                Ok(()) => level.push((path, mode, size)),
+                Ok(()) if is_expected => level.push((path, mode, size)),
+                Ok(()) => return Err(unexpected()),
                 Err(reason) => self.leave_out(path, reason),
             }
         }
         self.update_rules(guest, &level)?;
 
         let mut folders = BTreeSet::new();
+        let mut new_in_folder = BTreeMap::<Vec<u8>, usize>::new();
         for (path, mode, size) in level {
-            let is_tracked = self.base.has_file(&path);
-            if git_mode(mode).is_some() {
-                if size > MAX_FILE_BYTES && (is_tracked || self.ignores.admits(&path, false)) {
-                    self.leave_out(path, &format!("it is over {}", units::size(MAX_FILE_BYTES)));
-                } else if is_tracked || self.ignores.admits(&path, false) {
-                    self.gone.remove(&path);
-                    self.files.insert(path, size);
-                }
-                continue;
-            }
-            if is_tracked {
+            let is_file = git_mode(mode).is_some();
+            let is_dir = FileType::from_raw_mode(mode).is_dir();
+            if !is_file && self.base.has_file(&path) {
                 self.gone.insert(path.clone());
             }
-            if FileType::from_raw_mode(mode).is_dir()
-                && (self.base.has_folder(&path) || self.ignores.admits(&path, true))
-            {
+            let was_sent = if is_dir { self.base.has_folder(&path) } else { self.base.has_file(&path) };
+            if !is_file && !is_dir || !was_sent && !self.ignores.admits(&path, is_dir) {
+                continue;
+            }
+            let count = new_in_folder.entry(paths::split(&path).0.into()).or_default();
+            *count += usize::from(!was_sent);
+            if *count > MAX_NEW_IN_FOLDER {
+                return Err(too_many());
+            } else if is_dir {
                 folders.insert(path);
+            } else {
+                self.gone.remove(&path);
+                self.files.insert(path, size);
             }
         }
         Ok(folders)
@@ -152,43 +169,44 @@ impl<'a> Selection<'a> {
 
     fn leave_out(&mut self, path: Vec<u8>, reason: &str) {
         self.gone.remove(&path);
-        self.left_out.insert(path, reason.into());
+        self.left_out.push(Remark::new(&path, reason));
     }
 
     /// A `.gitignore` counts even if it ignores itself, as a virtualenv's does.
     fn update_rules(&mut self, guest: &Scanner<'_>, level: &[(Vec<u8>, u32, u64)]) -> Result<()> {
+        let room = MAX_RULE_BYTES - self.rule_bytes;
+        let mut unclaimed = room;
         let mut wanted = Vec::new();
         for (path, _, size) in level.iter().filter(|(path, ..)| paths::split(path).1 == IGNORE_FILE) {
-            if self.rule_files < MAX_RULE_FILES && self.rule_bytes.saturating_add(*size) <= MAX_RULE_BYTES {
+            if self.rule_files < MAX_RULE_FILES && *size <= unclaimed {
                 self.rule_files += 1;
-                self.rule_bytes += size;
+                unclaimed -= size;
                 wanted.push(path.clone());
             }
         }
-        let mut received = 0;
-        read(guest, wanted, MAX_RULE_BYTES, |path, update| {
+        read(guest, wanted, room, |path, update| {
             let text = update.filter(|&(mode, _)| mode != LINK).unwrap_or_default().1;
-            received += text.len() as u64;
+            self.rule_bytes += text.len() as u64;
             self.ignores.set_rules(paths::split(path).0, text);
-        })?;
-        // The sizes above were only the guest's word.
-        self.rule_bytes = self.rule_bytes.max(received);
-        Ok(())
+        })
     }
 
     fn leave_out_largest(&mut self) {
         let mut by_size: Vec<_> = self.files.iter().map(|(path, &size)| (size, path.clone())).collect();
         by_size.sort();
-        let mut total = 0;
+        let mut total = 0u64;
         for (size, path) in by_size {
-            total += size;
-            if total > MAX_TOTAL_BYTES {
-                self.files.remove(&path);
-                self.leave_out(
-                    path,
-                    &format!("the changes are over {} in all", units::size(MAX_TOTAL_BYTES)),
-                );
-            }
+            total = total.saturating_add(size);
+            let reason = match size > MAX_FILE_BYTES {
+                true => format!("it is over {}", units::size(MAX_FILE_BYTES)),
+                false if total > MAX_TOTAL_BYTES => {
+                    format!("the changes are over {} in all", units::size(MAX_TOTAL_BYTES))
+                }
+                false => continue,
+            };
+            self.lacks_new_file |= !self.base.has_file(&path);
+            self.files.remove(&path);
+            self.leave_out(path, &reason);
         }
     }
 }

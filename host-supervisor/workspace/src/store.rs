@@ -14,8 +14,10 @@ pub const FILE: u32 = 0o100644;
 pub const EXECUTABLE: u32 = 0o100755;
 pub const LINK: u32 = 0o120000;
 
-/// A merge writes files to a scratch folder, and no link is to be made there.
-const CONFIG: &str = "[core]\n\tbare = true\n\tcompression = 1\n\tsymlinks = false\n";
+/// A merge writes files to a scratch folder, and no link is to be made there. A diff takes some 40 bytes of memory
+/// for a line, so a large file counts as binary.
+const CONFIG: &str =
+    "[core]\n\tbare = true\n\tcompression = 1\n\tsymlinks = false\n\tbigFileThreshold = 8m\n";
 /// These outrank any `.gitattributes` in a tree, which could hide a change or a conflict.
 const ATTRIBUTES: &str =
     "* -text !eol !diff !merge !filter !ident !working-tree-encoding !conflict-marker-size\n";

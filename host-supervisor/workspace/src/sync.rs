@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use airlock_common::error::{Context, Result, error};
-use airlock_common::units;
+use airlock_common::{text, units};
 use airlock_protocol::guest::workspace_path::State;
 use tar::{Builder, Header};
 
@@ -11,7 +11,7 @@ use crate::Remark;
 use crate::git::Git;
 use crate::guest::Guest;
 use crate::ignores::Globs;
-use crate::import::Import;
+use crate::import::{Import, commit};
 use crate::merge::{Merge, merge};
 use crate::paths::as_path;
 use crate::project::Project;
@@ -43,19 +43,14 @@ impl Workspaces {
                 Remark::list(remarks)
             )
         };
-        let merging = |from: &str| merge(store, from, &outcome.result, &base, ["the sandbox", "the host"]);
-        let merged = match (merging(old_base)?, &outcome.kept.applied) {
-            (Merge::Conflicts(_), Some(applied)) => merging(applied)?,
-            (merged, _) => merged,
-        };
-        let changes = match merged {
+        let common = commit(store, old_base, &outcome.already_applied(store, &base)?)?;
+        let changes = match merge(store, &common, &outcome.result, &base, ["the sandbox", "the host"])? {
             Merge::Clean(tree) => store.changes(&outcome.result, &tree)?,
             Merge::Conflicts(conflicts) => return Err(refusal(&conflicts)),
         };
-        let unread = changes
-            .iter()
-            .filter_map(|change| Some(Remark::new(&change.path, outcome.left_out.get(&change.path)?)));
-        let unread: Vec<_> = unread.collect();
+        let written: BTreeSet<_> = changes.iter().map(|change| text::line(&change.path)).collect();
+        let unread: Vec<_> =
+            outcome.left_out.iter().filter(|file| written.contains(&file.path)).cloned().collect();
         if !unread.is_empty() {
             return Err(refusal(&unread));
         }

@@ -19,6 +19,7 @@ use airlock_common::{files, units};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::Remark;
 use crate::ignores::Filters;
 use crate::store::Store;
 
@@ -52,9 +53,11 @@ pub struct Kept {
     pub(crate) base: String,
     /// This serves once the sandbox is gone.
     pub(crate) result: Option<String>,
+    /// The first few files that the result lacks.
+    pub(crate) left_out: Vec<Remark>,
     /// The result of which the user last saw a patch.
     pub(crate) reviewed: Option<String>,
-    /// What was last applied from this base.
+    /// The base, with all that has been applied from it.
     pub(crate) applied: Option<String>,
 }
 
@@ -127,17 +130,15 @@ impl Workspace {
         Ok(Some(head).filter(|head| !head.is_empty()))
     }
 
-    /// What was remembered from another base no longer holds, after a sync or a rollback.
+    /// What was kept or applied from another base no longer holds. The review does, since the guest names the base.
     pub fn recall(&self, id: &str, name: &str, base: &str) -> Kept {
-        let old = read_json::<Kept>(&self.folder.join("sandboxes").join(id)).ok();
-        let fresh = Kept {
-            id: id.into(),
-            name: name.into(),
-            workspace: self.id.clone(),
-            base: base.into(),
-            ..Kept::default()
-        };
-        old.filter(|old| old.base == base).unwrap_or(fresh)
+        match read_json::<Kept>(&self.folder.join("sandboxes").join(id)).unwrap_or_default() {
+            old if old.base == base => old,
+            Kept { reviewed, .. } => {
+                let [id, name, workspace, base] = [id, name, &self.id, base].map(String::from);
+                Kept { id, name, workspace, base, reviewed, ..Kept::default() }
+            }
+        }
     }
 
     pub fn remember(&self, kept: &Kept) -> Result<()> {

@@ -2,11 +2,12 @@
 
 use std::cell::Cell;
 use std::io::{self, Read};
+use std::path::Path;
 
 use tar::{Archive, Entry};
 
 use crate::Describe;
-use crate::guest::Failure;
+use crate::guest::{Failure, failure};
 
 pub(super) const MAX_HEADER_SIZE: u64 = 1 << 20;
 
@@ -29,6 +30,24 @@ pub fn each_entry<R: Read>(
         remaining.set(max_header_size);
     }
     Ok(())
+}
+
+/// Says whether `keep` wants an entry. A hard link has no data, so it can't be kept without its first name.
+pub(super) fn is_kept(
+    entry: &Entry<'_, impl Read>,
+    name: &Path,
+    keep: impl Fn(&Path, bool) -> bool,
+) -> Result<bool, Failure> {
+    let kind = entry.header().entry_type();
+    let is_wanted = keep(name, kind.is_dir());
+    match entry.link_name().ok().flatten() {
+        Some(first) if is_wanted && kind.is_hard_link() && !keep(&first, false) => {
+            let message =
+                format!("{} is a hard link to {}; exclude both, or neither", name.display(), first.display());
+            Err(Failure::new(failure::Kind::Invalid, message))
+        }
+        _ => Ok(is_wanted),
+    }
 }
 
 pub struct Metered<'a, R> {

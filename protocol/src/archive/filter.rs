@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType};
 
-use super::entries::{MAX_HEADER_SIZE, each_entry};
+use super::entries::{MAX_HEADER_SIZE, each_entry, is_kept};
 use super::pack::append_link;
 use crate::Describe;
 use crate::guest::Failure;
@@ -20,7 +20,7 @@ pub fn filter(input: impl Read, out: impl Write, keep: impl Fn(&Path, bool) -> b
         let name = Path::new(".").join(name.strip_prefix("/").unwrap_or(&name));
         let mut header = entry.header().clone();
         let kind = header.entry_type();
-        if kind.is_pax_global_extensions() || !keep(&name, kind.is_dir()) {
+        if kind.is_pax_global_extensions() || !is_kept(entry, &name, &keep)? {
             return Ok(());
         }
         let target = entry.link_name_bytes().map(|target| PathBuf::from(OsStr::from_bytes(&target)));

@@ -11,7 +11,7 @@ use rustix::fs::{self as at, AtFlags, FileType, Mode, OFlags, ResolveFlags, Time
 use rustix::io::Errno;
 use tar::{Entry, EntryType};
 
-use super::entries::{MAX_HEADER_SIZE, each_entry};
+use super::entries::{MAX_HEADER_SIZE, each_entry, is_kept};
 use super::replace::replace_file;
 use crate::guest::Failure;
 use crate::{CHUNK, Describe};
@@ -52,7 +52,7 @@ pub fn unpack_some(
     let mut unpacker = Unpacker::open(destination, root, origin).describe(destination.display())?;
     each_entry(input, MAX_HEADER_SIZE, |entry| {
         let name = PathBuf::from(OsStr::from_bytes(&entry.path_bytes()));
-        if !keep(&name, entry.header().entry_type().is_dir()) {
+        if !is_kept(entry, &name, &keep)? {
             return Ok(());
         }
         unpacker.add(&name, entry).describe(format_args!(

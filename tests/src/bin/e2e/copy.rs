@@ -94,6 +94,8 @@ fn sandboxes_copy_to_each_other_and_excluded_files_stay_behind() {
     assert_eq!(host.inside(other.cp("--exclude .git @/copy safe")).fails(0, "").stderr, "");
     assert_eq!(host.sh(&list("safe")), "./link ./src/a");
     host.inside(other.cp("@/copy whole")).fails(0, "wrote into a git folder (copy/.git)");
+    other.sh("ln /copy/src/a /copy/twin");
+    host.inside(other.cp("--exclude src @/copy linked")).fails(125, "copy/twin is a hard link to copy/src/a");
     host.sh("git init -q --bare bare");
     host.inside(other.cp("@/copy/src/a bare/hooks")).fails(0, "wrote into a git folder");
     other.cp("- @/missing").input(tar_of("file", b"text")).fails(125, "the sandbox has no folder /missing");

@@ -95,6 +95,15 @@ fn a_project_goes_in_without_credentials_and_merges_back_over_newer_work() {
     sandbox.airlock("workspace diff --stat").ok();
     assert!(sandbox.airlock("workspace apply").ok().starts_with("1 file changed in "));
     assert_eq!(in_app(&host, "grep '[a-zA-Z]' src/numbers"), "TWO\nnineteen");
+
+    // A later apply undoes nothing that its diff doesn't show, and brings back what the host has discarded.
+    sandbox.sh("sed -i 's/^TWO$/2/; s/^9$/nine/' src/numbers; rm blob");
+    in_app(&host, "git checkout -q tool");
+    sandbox.airlock("workspace apply --exclude new").fails(0, "blob: it was applied earlier");
+    assert_eq!(
+        in_app(&host, "grep '[a-zA-Z]' src/numbers; ./tool; ls blob new/deep/file"),
+        "nine\nnineteen\nblob\nnew/deep/file"
+    );
 }
 
 fn a_conflict_changes_nothing_and_a_branch_takes_the_work() {
@@ -152,6 +161,10 @@ fn a_hostile_guest_reaches_no_git_folder_and_no_terminal() {
     sandbox.airlock("workspace apply").fails(125, "./bare: git would take this folder for a repository");
     // Without its index, the guest's every file is read.
     sandbox.sh("rm -r bare gone /var/lib/airlock-workspace");
+    sandbox
+        .airlock("workspace diff")
+        .fails(0, "gone: it is gone, but may have moved to a file that is too large");
+    sandbox.sh("rm huge");
     assert_eq!(
         stat(&sandbox),
         ["added .gitattributes", "deleted gone", "added name\\u{1b}[1A\\n\"x", "modified tool"]
@@ -179,6 +192,9 @@ fn sync_sends_newer_work_in_and_follows_forks_and_rollbacks() {
     in_app(&host, "sed -i 's/^2$/clash/' src/numbers; echo 2 >gone/in");
     sandbox.airlock("workspace sync").fails(125, "src/numbers: both changed it, near line 2");
     assert_eq!(sandbox.sh("cat gone/in"), "1");
+    // A guest that claims an older base still needs a new review.
+    sandbox.sh("rm -r /var/lib/airlock-workspace");
+    sandbox.airlock("workspace apply").fails(125, "has changed since you saw its diff");
 
     // The fork's disk is from before the sync, and so is its base.
     let checkpoint = fork.airlock("checkpoint").ok();
@@ -192,6 +208,8 @@ fn worktrees_submodules_empty_repositories_and_plain_folders_work() {
         "git init -q ../lib; cd ../lib; echo 1 >code; git add .; git commit -qm lib; cd ../app
          local='git -c protocol.file.allow=always'; $local submodule -q add ../lib; git commit -qm second
          git worktree add -qb side ../tree; $local -C ../tree submodule -q update --init; git clone -q --depth 1 file://$PWD ../shallow
+         git config uploadpack.allowFilter true; GIT_NO_LAZY_FETCH=0 git clone -q --filter=tree:0 file://$PWD ../treeless
+         echo KEY=1 >../treeless/.env; git -C ../treeless add .env
          cd ..; git init -q empty; echo 1 >empty/draft; mkdir -p plain/cache; cd plain; echo cache >.gitignore; touch a b .env cache/c cache/d",
     );
     let run = |flags: &str, script: &str| {
@@ -215,6 +233,8 @@ fn worktrees_submodules_empty_repositories_and_plain_folders_work() {
     assert_eq!(host.sh("cd empty; git show agent:draft; cat draft"), "2\n1");
 
     assert_eq!(run("shallow", "git log --format=%s; git status --short"), "second");
+    let treeless = "git log --format=%s; git status --short; git cat-file --batch-all-objects --batch | grep -ac KEY= || :";
+    assert_eq!(run("treeless --exclude .env", treeless), "second\n0");
     assert_eq!(run("app/src", "ls -A"), "numbers");
     assert_eq!(
         run("plain --exclude b --include .env --include cache/c", "find -type f | sort | xargs"),
@@ -238,5 +258,8 @@ fn run_keeps_its_result_after_the_sandbox() {
     );
     home.airlock("workspace apply job").ok();
     assert_eq!(in_app(&host, "cat gone"), "new");
+    run("truncate -s 1G huge").fails(0, "so the sandbox is saved; `airlock fork ");
+    let checkpoint = home.airlock("snapshot ls -q").ok();
+    home.airlock("snapshot rm").arg(checkpoint).ok();
     home.airlock("workspace diff other").fails(125, "no sandbox");
 }

@@ -1,4 +1,4 @@
-//! Creates a sandbox together with its workspace.
+//! Ties a workspace to the start and the end of its sandbox.
 
 use airlock_client::internal::reply_of;
 use airlock_client::{Client, Sandbox, SandboxOptions};
@@ -7,9 +7,10 @@ use airlock_common::task::{BoxFuture, blocking};
 use airlock_protocol::guest::Empty;
 use airlock_protocol::host::ListRequest;
 
+use crate::collect::Outcome;
 use crate::guest::Guest;
 use crate::send::Request;
-use crate::workspace::{LABEL, Workspaces};
+use crate::workspace::{Kept, LABEL, Workspaces};
 
 /// A sandbox's settings, and the project to send to it.
 #[derive(Clone)]
@@ -46,6 +47,34 @@ impl NewSandbox {
 }
 
 impl Workspaces {
+    /// Keeps the result of a sandbox that is about to go. If some or all of it can't be read, a checkpoint saves it.
+    pub async fn keep_last(&self, sandbox: &Sandbox, note: fn(&str)) -> Result<Outcome> {
+        let workspaces = self.clone();
+        let keeping = async {
+            let guest = Guest::new(sandbox.clone()).await?;
+            blocking(move || {
+                let outcome = workspaces.keep(&guest)?;
+                if outcome.summary()?.files == 0 {
+                    outcome.workspace.remember(&Kept { result: None, ..outcome.kept.clone() })?;
+                }
+                Ok(outcome)
+            })
+            .await
+        };
+        let outcome = keeping.await.map_err(|error| error.with_prefix("reading the workspace"));
+        if !outcome.as_ref().is_ok_and(|outcome| outcome.left_out.is_empty()) {
+            note(&match sandbox.checkpoint().await {
+                Ok(id) => format!(
+                    "not all of the workspace was kept, so the sandbox is saved; `airlock fork {id}` brings it back"
+                ),
+                Err(error) => {
+                    format!("not all of the workspace was kept, and a checkpoint failed too: {error}")
+                }
+            });
+        }
+        outcome
+    }
+
     /// Removes the workspaces that no sandbox or checkpoint has, unless a result is kept. Returns the bytes freed.
     pub async fn collect_garbage(&self, client: &Client) -> Result<u64> {
         // One that is finished at this point has its sandbox in the list below.
