@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::exit_code::{self, FAILED};
-use crate::{print, stdio, workspace};
+use crate::{egress, print, stdio, workspace};
 
 /// A longer line of an agent's output is shown in pieces.
 const MAX_LINE: usize = 4096;
@@ -35,7 +35,7 @@ pub async fn fork(source: &Sandbox, name_prefix: &str, count: u32) -> Result<Vec
 }
 
 /// A signal to this process goes on to every attempt.
-pub async fn run(client: &Client, names: Vec<String>, command: Command) -> Result<Vec<Attempt>> {
+pub async fn run(client: &Client, names: Vec<String>, command: Command, asks: bool) -> Result<Vec<Attempt>> {
     let watching = "watching for signals";
     let mut interrupt = signal(SignalKind::interrupt()).context(watching)?;
     let mut terminate = signal(SignalKind::terminate()).context(watching)?;
@@ -47,7 +47,11 @@ pub async fn run(client: &Client, names: Vec<String>, command: Command) -> Resul
         let signals = signals.subscribe();
         running.spawn(async move {
             let began = Instant::now();
-            let code = match follow(&sandbox, command, signals).await {
+            let exit = tokio::select! {
+                exit = follow(&sandbox, command, signals) => exit,
+                never = egress::note_questions(&sandbox), if asks => match never {},
+            };
+            let code = match exit {
                 Ok(exit) => exit.code() as u8,
                 Err(error) => {
                     print::note(format_args!("{name}: {error}"));

@@ -93,6 +93,7 @@ pub async fn run(flags: AgentFlags, backend: Option<BackendChoice>) -> Result<u8
         }
     }
     let can_rewind = !rules.checkpoint_on.is_empty();
+    let asks = rules.ask;
     request.template = template::prepare(&client, &agent, request, update).await?;
     match attempts {
         // The attempts' source is of no use once they have been forked.
@@ -104,7 +105,7 @@ pub async fn run(flags: AgentFlags, backend: Option<BackendChoice>) -> Result<u8
     let has_terminal = attempts.is_none() && terminal::stdin_is_terminal() && std::io::stdout().is_terminal();
     let command = Command::new(if has_terminal { agent.interactive(&args) } else { agent.batch(&args) });
     let command = timeout.into_iter().fold(command, Command::timeout);
-    let run = Run { client, agent, name, can_rewind };
+    let run = Run { client, agent, name, can_rewind, asks };
     if let Err(error) = run.set_up(&sandbox).await {
         let _ = sandbox.remove().await;
         return Err(error);
@@ -150,6 +151,7 @@ struct Run {
     agent: Definition,
     name: String,
     can_rewind: bool,
+    asks: bool,
 }
 
 impl Run {
@@ -181,7 +183,10 @@ impl Run {
         };
         print::note(format_args!("{} is running in the sandbox {name}", self.agent.name));
         let id = process.id().to_owned();
-        let code = session.join(process).await?;
+        let code = tokio::select! {
+            code = session.join(process) => code?,
+            never = egress::note_questions(sandbox), if self.asks => match never {},
+        };
         until_interrupted(async {
             if is_running(sandbox, &id).await? {
                 print::note(format_args!(
@@ -203,7 +208,7 @@ impl Run {
         let names = names?;
         let all = names.join(" ");
         print::note(format_args!("{} is running in the sandboxes {all}", self.agent.name));
-        let attempts = attempts::run(&self.client, names, command).await?;
+        let attempts = attempts::run(&self.client, names, command, self.asks).await?;
         until_interrupted(async {
             for attempt in &attempts {
                 self.note_blocked(&attempt.name).await;
