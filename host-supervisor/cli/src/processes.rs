@@ -159,13 +159,13 @@ pub async fn kill(wanted: ProcessRef, signal: i32) -> Result<()> {
     sandbox.signal(&id, signal).await
 }
 
-pub async fn attach(wanted: impl Into<ProcessChoice>, interactive: bool) -> Result<u8> {
-    let (sandbox, id) = find(wanted.into()).await?;
+pub async fn attach(wanted: ProcessChoice, interactive: bool) -> Result<u8> {
+    let (sandbox, id) = find(wanted).await?;
     Session::new(&sandbox, Role::Attach, interactive)?.join(sandbox.attach(&id).await?).await
 }
 
-pub async fn logs(wanted: impl Into<ProcessChoice>, follow: bool) -> Result<()> {
-    let (sandbox, job) = find(wanted.into()).await?;
+pub async fn logs(wanted: ProcessChoice, follow: bool) -> Result<()> {
+    let (sandbox, job) = find(wanted).await?;
     let mut process =
         sandbox.open_process(Open { job, offset: Some(0), observe: true, ..Open::default() }).await?;
     session::note_dropped_output(&process);

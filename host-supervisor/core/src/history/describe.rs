@@ -70,7 +70,7 @@ pub(super) fn egress(entry: &audit::Entry) -> Option<Vec<Part>> {
     let target = match kind.as_str() {
         "close" => return None,
         "lookup" if verdict == ALLOWED => return None,
-        "lookup" => format!("lookup of {host}"),
+        "lookup" => format!("{method} lookup of {host}"),
         "request" => format!("{method} {host}:{port}{path}"),
         _ => format!("{host}:{port}"),
     };

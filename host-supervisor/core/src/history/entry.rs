@@ -29,6 +29,8 @@ pub(super) enum Class {
     Observed = 1,
     /// The guest reported these.
     Reported = 2,
+    /// The gateway refused these, so any guest can cause any number of them.
+    Refused = 3,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::describe::{self, Transfer};
 use super::entry::{Class, Subject};
 use super::log::{Draft, History};
-use super::redact::{Part, Values};
+use super::redact::{self, Part, Values};
 use crate::records::SandboxRecord;
 
 /// Past this, the values that earlier commands were given are forgotten.
@@ -80,6 +80,12 @@ impl Recorder {
         self.push(class, kind, vec![Part::Plain(detail.lines().next().unwrap_or_default().into())]);
     }
 
+    /// Returns a guest's text as an entry would show it. A guest has no secret to put there.
+    pub fn without_values(&self, text: &str) -> String {
+        let variables = lock(&self.variables).clone();
+        redact::detail(&[Part::Text(text.into())], &lock(&variables), &Values::default())
+    }
+
     /// Records what came of a request that matched `checkpoint_on`.
     pub fn triggered(&self, kind: &'static str, outcome: &str, trigger: &str) {
         let parts = vec![Part::Plain(format!("{outcome}, before ")), Part::Text(trigger.into())];
@@ -92,7 +98,8 @@ impl Recorder {
 
     pub fn egress(&self, entry: &audit::Entry) {
         if let Some(parts) = describe::egress(entry) {
-            self.push(Class::Observed, "egress", parts);
+            let class = if entry.verdict == audit::DENIED { Class::Refused } else { Class::Observed };
+            self.push(class, "egress", parts);
         }
     }
 
@@ -177,6 +184,9 @@ impl Recorder {
     pub fn stop_following(&self, job: &str) {
         self.commands.send_if_modified(|commands| {
             commands.running.entry(job.into()).and_modify(|running| running.is_detached = false);
+            if commands.running.len() > MAX_COMMANDS {
+                commands.running.remove(job);
+            }
             false
         });
     }
@@ -207,7 +217,8 @@ impl Recorder {
                     && !ended.contains(&process.job)
                     && ids::check_name(&process.job).is_ok()
             };
-            for process in listed.into_iter().filter(runs).take(MAX_COMMANDS) {
+            let room = MAX_COMMANDS.saturating_sub(commands.running.len());
+            for process in listed.into_iter().filter(runs).take(room) {
                 commands
                     .running
                     .entry(process.job)

@@ -131,18 +131,23 @@ fn hide_assignments(word: &[u8], is_script: bool) -> Vec<u8> {
     while at < word.len() {
         let before = at.checked_sub(1).map(|before| word[before]);
         let in_name = |byte: &&u8| byte.is_ascii_uppercase() || byte.is_ascii_digit() || **byte == b'_';
-        let name_len = word[at..].iter().take_while(in_name).count();
+        // Part of the name may have been a value, which now reads as `$` and another name.
+        let follows_value = before == Some(b'$');
+        let name_len = word[at..]
+            .iter()
+            .take_while(|byte| in_name(byte) || follows_value && byte.is_ascii_lowercase())
+            .count();
         let is_assignment = name_len > 0
             && !word[at].is_ascii_digit()
             && word.get(at + name_len) == Some(&b'=')
-            && before.is_none_or(|byte| byte.is_ascii_whitespace() || b";&|(`'\"=".contains(&byte));
+            && before.is_none_or(|byte| byte.is_ascii_whitespace() || b";&|(`'\"=$".contains(&byte));
         let copied = if is_assignment { name_len + 1 } else { 1 };
         shown.extend(&word[at..at + copied]);
         at += copied;
         if is_assignment {
             let rest = &word[at..];
             let len = match before {
-                None if !is_script => rest.len(),
+                None | Some(b'$') if !is_script => rest.len(),
                 Some(quote @ (b'\'' | b'"')) => rest.iter().take_while(|&&byte| byte != quote).count(),
                 _ => shell_word_len(rest),
             };
@@ -193,8 +198,14 @@ mod tests {
     #[test]
     fn values_and_assignments_are_hidden_and_the_rest_stays() {
         let long = "0123456789".repeat(5);
-        let variables =
-            values(&[("A", "1"), ("B", "abcd"), ("C", "abcdef"), ("D", "two words"), ("E", &long)]);
+        let variables = values(&[
+            ("A", "1"),
+            ("B", "abcd"),
+            ("C", "abcdef"),
+            ("D", "two words"),
+            ("E", &long),
+            ("stage", "PROD"),
+        ]);
         let secrets = values(&[("KEY", &"k".repeat(50))]);
         for (words, expected) in [
             (&["sleep", "1", ""][..], "sleep 1 ''"),
@@ -205,6 +216,7 @@ mod tests {
             (&["env", "TOKEN=a b", "X=abcd", "dd", "if=/x"], "env TOKEN=… X=$B dd if=/x"),
             (&["sh", "-c", r#"T="a \" b" make; export U='c d'&& x"#], "sh -c 'T=… make; export U=…&& x'"),
             (&["sh", "-c", "run -e 'T=a b' P=$x1"], r"sh -c 'run -e '\''T=…'\'' P=…'"),
+            (&["env", "PROD_KEY=a b", "MY_PROD=c"], "env $stage_KEY=… MY_$stage=…"),
             (&["echo", "a\n   \x1b[2Jb"], r"echo 'a\n \u{1b}[2Jb'"),
         ] {
             assert_eq!(command(words, &variables, &secrets), expected);

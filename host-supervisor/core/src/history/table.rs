@@ -26,6 +26,11 @@ const SCHEMA: &str = "
     CREATE INDEX IF NOT EXISTS by_sandbox ON entries (sandbox, class);
     CREATE INDEX IF NOT EXISTS by_owner ON entries (class, owner)";
 
+/// The oldest entry that stays becomes a gap, so that a flood can't erase others unnoticed.
+const MARK_CUT: &str = "
+    UPDATE entries SET kind = 'gap', detail = 'older entries were removed to make room', from_guest = 0
+    WHERE serial = (SELECT min(serial) FROM entries WHERE class = ? AND sandbox = ?)";
+
 pub(super) struct Table {
     connection: Connection,
     added_since_sweep: usize,
@@ -51,12 +56,14 @@ impl Table {
         }
         let grown: HashSet<_> = entries.iter().map(|(class, entry)| (*class, &entry.sandbox.id)).collect();
         for (class, sandbox) in grown {
-            keep_newest(&transaction, class as i64, "sandbox", sandbox, MAX_PER_SANDBOX)?;
+            if keep_newest(&transaction, class as i64, "sandbox", sandbox, MAX_PER_SANDBOX)? > 0 {
+                transaction.prepare_cached(MARK_CUT)?.execute((class as i64, sandbox))?;
+            }
         }
         self.added_since_sweep += entries.len();
         if self.added_since_sweep >= ENTRIES_PER_SWEEP {
             self.added_since_sweep = 0;
-            for class in [Class::Requested, Class::Observed, Class::Reported] {
+            for class in [Class::Requested, Class::Observed, Class::Reported, Class::Refused] {
                 share_among_owners(&transaction, class as i64, MAX_IN_ALL)?;
             }
         }
@@ -98,12 +105,13 @@ fn subject(row: &Row) -> Result<Subject> {
     Ok(Subject { id: row.get(0)?, name: row.get(1)?, owner: row.get(2)? })
 }
 
-fn keep_newest(connection: &Connection, class: i64, column: &str, value: &str, count: i64) -> Result<()> {
+/// Returns how many were removed.
+fn keep_newest(connection: &Connection, class: i64, column: &str, value: &str, count: i64) -> Result<usize> {
     let theirs = format!("FROM entries WHERE class = ?1 AND {column} = ?2");
     let delete = format!(
         "DELETE {theirs} AND serial <= (SELECT serial {theirs} ORDER BY serial DESC LIMIT 1 OFFSET ?3)"
     );
-    connection.prepare_cached(&delete)?.execute((class, value, count)).map(drop)
+    connection.prepare_cached(&delete)?.execute((class, value, count))
 }
 
 /// The owners who have the most entries lose their oldest, so that a busy one can't push out another's.
@@ -143,6 +151,7 @@ mod tests {
         add(&mut table, Class::Requested, "busy", "0", 0..2);
         add(&mut table, Class::Reported, "busy", "0", 10..6_010);
         assert!(times(&table, "0").into_iter().eq((0..2).chain(1_010..6_010)));
+        assert_eq!(table.entries(Some("0")).unwrap()[2].kind, "gap");
 
         (1..=10).for_each(|id| add(&mut table, Class::Reported, "busy", &id.to_string(), 10..5_010));
         assert_eq!(table.entries(None).unwrap().len() as i64, MAX_IN_ALL + 2);

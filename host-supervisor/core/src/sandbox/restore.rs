@@ -25,6 +25,8 @@ impl SandboxTask {
         let disk = disk_path(&self.deps.home, &next);
         let plan = self.deps.launcher.plan(&mut next.setup, saved, &folder, &disk, options).await?;
         self.allocation.claim(&self.deps.home, &Config::load(&self.deps.home)?, next.setup.machine)?;
+        // A boot leaves no command to hold.
+        next.is_held &= !plan.is_cold();
         if plan.is_cold() && saved.is_some() {
             // A boot writes to the disk at once, and the saved memory would no longer match it.
             let state = State::Lost { cause: "its memory was given up for a cold boot".into() };

@@ -7,8 +7,8 @@
 //! 1. The VMM exits.
 //! 2. The sandbox's time is up, which becomes a `Remove` or a `Suspend`.
 //! 3. A [`Request`] comes from a handle.
-//! 4. The guest sends a request that matches `checkpoint_on`, unless the sandbox is held.
-//! 5. The agent stops answering pings, begins again, or reports a wrong time; or a stall begins or ends.
+//! 4. The agent stops answering pings, begins again, or reports a wrong time; or a stall begins or ends.
+//! 5. The guest sends a request that matches `checkpoint_on`, unless the sandbox is held.
 //! 6. Nobody has used the guest for the idle time, which becomes a `Pause` that wakes.
 //!
 //! Every request, the task's own included, first passes the pure [`decide`].
@@ -193,16 +193,16 @@ impl SandboxTask {
                     Some(Envelope { request, reply, span }) => (request, Some(reply), span),
                     None => return,
                 },
+                health = health::next_change(&self.deps.home, self.live.as_ref(), is_disk_full, self.is_stalled, &mut next_ping) => {
+                    let span = self.span(&own_span);
+                    Box::pin(self.handle_health(health)).instrument(span).await;
+                    continue;
+                }
                 Some(Envelope { request, reply, span }) = triggers.recv(), if !self.record.is_held => {
                     if reply.is_closed() {
                         continue;
                     }
                     (request, Some(reply), span)
-                }
-                health = health::next_change(&self.deps.home, self.live.as_ref(), is_disk_full, self.is_stalled, &mut next_ping) => {
-                    let span = self.span(&own_span);
-                    Box::pin(self.handle_health(health)).instrument(span).await;
-                    continue;
                 }
                 () = hide_guest_when_idle(&self.access, idle_time, self.record.setup.idle_cpu_percent) => {
                     (Request::Pause { wakes: true }, None, own_span)
@@ -220,6 +220,7 @@ impl SandboxTask {
             if let Err(error) = &outcome {
                 tracing::info!(parent: &span, sandbox = self.record.id, "{error}");
             }
+            let has_new_turn = is_triggered && outcome.is_ok();
             let has_own_request_failed = outcome.is_err() && reply.is_none();
             backoff = if has_own_request_failed { BACKOFF_AFTER_FAILED_PAUSE } else { Duration::ZERO };
             if has_own_request_failed && self.record.timeout_policy.is_some() {
@@ -231,7 +232,7 @@ impl SandboxTask {
             if self.is_gone {
                 return;
             }
-            if is_triggered {
+            if has_new_turn {
                 // The checkpoint is also from before those that came meanwhile, so they go out with the first.
                 (0..triggers.len()).for_each(|_| drop(triggers.try_recv()));
                 Box::pin(self.prune_checkpoints()).await;
@@ -458,7 +459,7 @@ impl SandboxTask {
             self.deps.store.delete(&self.record).await?;
         }
         let outcome = self.destroy("removed", "").await;
-        self.deps.snapshots.remove_automatic(&self.record.id, 0, |_| false).await;
+        self.remove_checkpoints(self.deps.snapshots.automatic(&self.record.id)).await;
         outcome
     }
 

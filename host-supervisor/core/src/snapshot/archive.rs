@@ -59,6 +59,7 @@ pub fn export(home: &Home, snapshot: &Snapshot, out: impl Write) -> io::Result<(
 
     let mut record = snapshot.record.clone();
     record.setup.egress = Rules::default();
+    record.trigger = None;
     let record = serde_json::to_vec(&record)?;
     let mut header = tar::Header::new_gnu();
     header.set_size(record.len() as u64);
@@ -172,6 +173,7 @@ fn sanitize(mut record: SnapshotRecord, trust: bool) -> Result<SnapshotRecord> {
     record.manifest = None;
     // An import stays until it is removed, whatever took the checkpoint.
     record.trigger = None;
+    record.setup.keep_checkpoints = None;
     if !trust {
         record.names.clear();
         // Labels decide what an operator's scripts act on.

@@ -134,6 +134,16 @@ impl Snapshots {
         all
     }
 
+    /// Returns a sandbox's automatic checkpoints, oldest first.
+    pub(crate) fn automatic(&self, sandbox: &str) -> Vec<Arc<Snapshot>> {
+        let is_its = |snapshot: &&Arc<Snapshot>| {
+            snapshot.record.trigger.is_some() && snapshot.record.sandbox == sandbox
+        };
+        let mut found: Vec<_> = self.all().values().filter(is_its).cloned().collect();
+        found.sort_by_key(|snapshot| snapshot.record.created_ms);
+        found
+    }
+
     pub fn find(&self, wanted: &str) -> Result<Arc<Snapshot>> {
         let found = ids::find(wanted, self.all().values())?.cloned();
         found.ok_or_else(|| Refusal::NoCheckpoint(wanted.into()).into_error())
@@ -189,27 +199,6 @@ impl Snapshots {
             Ok(())
         })
         .await
-    }
-
-    /// Removes a sandbox's automatic checkpoints, but for the newest `keep` and those that are spared.
-    pub(crate) async fn remove_automatic(
-        self: &Arc<Self>,
-        sandbox: &str,
-        keep: usize,
-        is_spared: impl Fn(&str) -> bool,
-    ) {
-        let is_its = |snapshot: &&Arc<Snapshot>| {
-            snapshot.record.trigger.is_some() && snapshot.record.sandbox == sandbox
-        };
-        let mut oldest: Vec<_> = self.all().values().filter(is_its).cloned().collect();
-        oldest.sort_by_key(|snapshot| snapshot.record.created_ms);
-        oldest.truncate(oldest.len().saturating_sub(keep));
-        oldest.retain(|snapshot| !is_spared(snapshot.id()));
-        for snapshot in oldest {
-            if let Err(error) = self.remove(snapshot).await {
-                tracing::warn!(sandbox, "removing an automatic checkpoint: {error}");
-            }
-        }
     }
 
     /// Reads all of a checkpoint and its image. Returns false if it has no checksums, and so passed by its sizes.

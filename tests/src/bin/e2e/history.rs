@@ -56,7 +56,7 @@ fn one_timeline_outlives_the_sandbox_and_holds_no_value() {
     await_entries(&sandbox, &[&format!("exit {first} *code 4")]);
     home.kill_supervisor();
     sandbox.airlock("kill").arg(&second).ok();
-    await_entries(&sandbox, &[&format!("exit {second} *signal 15")]);
+    await_entries(&sandbox, &[&format!("exit {second} *signal 9")]);
 
     let mut follower = home.airlock("history -f job").start();
     assert!(follower.line().contains("created"));
