@@ -78,6 +78,11 @@ impl Egress {
     /// Checks that the rule would allow something that waits, and returns the update that approves it.
     pub fn approval(&self, rule: &str) -> Result<RulesUpdate> {
         let rule = self.answering_rule(rule, WEB_PORTS)?;
+        let mut policy = self.effective_policy().policy.clone();
+        policy.allow.push(rule.clone());
+        if self.pending().iter().all(|question| policy.asks_about(&question.to, None)) {
+            return Err(error!(Invalid, "{:?} does not open a private address; name the host", rule.text));
+        }
         Ok(RulesUpdate::Add(Rules { allow: vec![rule.text], ..Rules::default() }))
     }
 

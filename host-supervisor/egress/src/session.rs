@@ -23,7 +23,7 @@ pub struct Session {
     /// This bounds inspected requests, since one HTTP/2 connection carries many.
     pub requests: Arc<Semaphore>,
     /// This bounds the bytes of bodies that are held to be signed.
-    pub buffered: Semaphore,
+    pub buffered: Arc<Semaphore>,
 }
 
 impl Session {
@@ -34,7 +34,7 @@ impl Session {
             names: Mutex::new(Names::open(names_file)),
             dns_limiter: DnsRateLimiter::default(),
             requests,
-            buffered: Semaphore::new(MAX_BUFFERED_BYTES),
+            buffered: Arc::new(Semaphore::new(MAX_BUFFERED_BYTES)),
         }
     }
 

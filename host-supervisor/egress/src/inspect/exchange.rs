@@ -17,7 +17,7 @@ use super::reply::{self, Reply};
 use super::request_guard::RequestGuard;
 use super::scrub::{PatternCache, Patterns};
 use super::websocket::{Tunnel, Upgrade};
-use super::{headers, stray_placeholder};
+use super::{headers, sigv4, stray_placeholder};
 use crate::audit::{Entry, Outcome};
 use crate::effective_policy::EffectivePolicy;
 use crate::flow::Flow;
@@ -142,8 +142,7 @@ impl Exchange {
             .map(|(index, revealed)| InScope { index: *index, secret: &effective.secrets[*index], revealed })
             .collect();
         let injected = inject(&mut head, body.boxed(), &in_scope, &self.flow.session.buffered).await;
-        let Injected { body, sent, _buffered } =
-            injected.map_err(|(status, reason)| deny(guard, status, reason))?;
+        let Injected { body, sent } = injected.map_err(|(status, reason)| deny(guard, status, reason))?;
         guard.entry.secrets =
             sent.iter().map(|&index| effective.secrets[index].record.name.clone()).collect();
         self.note_stray_placeholder(effective, &approval, &head, guard);
@@ -160,9 +159,10 @@ impl Exchange {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS && !is_websocket {
             return Err(fail(guard, "the server switched protocols unasked"));
         }
-        // A signing key is never sent, so only errors can echo anything. Objects must keep their length and encoding.
+        // A signing key is never sent, and stored objects must keep their length, encoding and checksum.
         let is_signed_only = revealed_secrets.iter().all(|(_, secret)| secret.aws.is_some());
-        let patterns = patterns.filter(|_| !(is_signed_only && response.status().is_success()));
+        let is_stored = response.status().is_success() && !sigv4::may_echo(&self.flow.to.target.to_string());
+        let patterns = patterns.filter(|_| !(is_signed_only && is_stored));
         let Some(scrubbing) = &patterns else { return Ok((response, None, None)) };
         // A scrubbed body has no length, so it needs chunks even if the server has none.
         *response.version_mut() = version;

@@ -1,5 +1,6 @@
 //! Puts secrets into a request that is in their scope.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -7,7 +8,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::StatusCode;
 use hyper::http::request::Parts;
 use sha2::{Digest, Sha256};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::sigv4::{Claim, Payload};
@@ -27,28 +28,25 @@ pub struct InScope<'a> {
     pub revealed: &'a Revealed,
 }
 
-pub struct Injected<'a> {
+pub struct Injected {
     pub body: Body,
     /// These index the secrets that were used.
     pub sent: Vec<usize>,
-    /// This accounts for a body that is held in memory.
-    pub _buffered: Option<SemaphorePermit<'a>>,
 }
 
-pub async fn inject<'a>(
+pub async fn inject(
     head: &mut Parts,
     mut body: Body,
     secrets: &[InScope<'_>],
-    budget: &'a Semaphore,
-) -> Result<Injected<'a>, Rejection> {
+    budget: &Arc<Semaphore>,
+) -> Result<Injected, Rejection> {
     // A request that is signed with other keys, or with none, goes as it is.
     let signer = Claim::of(head).and_then(|claim| {
         let signer = secrets.iter().find(|one| placeholder(&one.revealed.name) == claim.key_id)?;
         Some((claim, signer.index, signer.revealed.aws.as_ref()?))
     });
     let mut sent = fill_places(head, secrets)?;
-    let Some((claim, index, keys)) = signer else { return Ok(Injected { body, sent, _buffered: None }) };
-    let mut buffered = None;
+    let Some((claim, index, keys)) = signer else { return Ok(Injected { body, sent }) };
     let payload = match Payload::of(head) {
         Payload::Declared(payload) => payload,
         Payload::SignedChunks => {
@@ -58,8 +56,7 @@ pub async fn inject<'a>(
         Payload::Undeclared => {
             let too_slow =
                 |_| (StatusCode::REQUEST_TIMEOUT, "the body to be signed came too slowly".to_owned());
-            let data =
-                timeout(BODY_TIMEOUT, read_whole(body, budget, &mut buffered)).await.map_err(too_slow)??;
+            let data = timeout(BODY_TIMEOUT, read_whole(body, budget)).await.map_err(too_slow)??;
             let hash = hex::encode(Sha256::digest(&data));
             body = Full::new(data).map_err(|never| match never {}).boxed();
             hash
@@ -72,7 +69,7 @@ pub async fn inject<'a>(
         )
     })?;
     sent.push(index);
-    Ok(Injected { body, sent, _buffered: buffered })
+    Ok(Injected { body, sent })
 }
 
 /// Of two secrets for one place, the first wins, unless the guest put the other's placeholder there.
@@ -95,37 +92,47 @@ fn fill_places(head: &mut Parts, secrets: &[InScope]) -> Result<Vec<usize>, Reje
 }
 
 /// It never waits for the budget, since two half-read bodies could wait for each other.
-async fn read_whole<'a>(
-    mut body: Body,
-    budget: &'a Semaphore,
-    held: &mut Option<SemaphorePermit<'a>>,
-) -> Result<Bytes, Rejection> {
-    let mut whole = Vec::new();
+async fn read_whole(mut body: Body, budget: &Arc<Semaphore>) -> Result<Bytes, Rejection> {
+    let mut whole = Buffered::default();
     while let Some(frame) = body.frame().await {
         let frame =
             frame.map_err(|error| (StatusCode::BAD_REQUEST, format!("its body broke off: {error}")))?;
         let Some(data) = frame.data_ref() else { continue };
-        let permit = budget.try_acquire_many(data.len().try_into().unwrap_or(u32::MAX)).map_err(|_| {
+        let len = data.len().try_into().unwrap_or(u32::MAX);
+        let permit = budget.clone().try_acquire_many_owned(len).map_err(|_| {
             let limit = MAX_BUFFERED_BYTES >> 20;
             let reason = format!("bodies that must be hashed to be signed take up to {limit} MiB at a time; send less, or state the hash in x-amz-content-sha256");
             (StatusCode::PAYLOAD_TOO_LARGE, reason)
         })?;
-        match held {
+        match &mut whole.permit {
             Some(held) => held.merge(permit),
-            None => *held = Some(permit),
+            None => whole.permit = Some(permit),
         }
-        whole.extend_from_slice(data);
+        whole.data.extend_from_slice(data);
     }
-    Ok(whole.into())
+    Ok(Bytes::from_owner(whole))
+}
+
+/// A body counts against the budget for as long as anything holds its bytes.
+#[derive(Default)]
+struct Buffered {
+    data: Vec<u8>,
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Buffered {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
 }
 
 #[tokio::test]
 async fn bodies_share_one_budget() {
-    let budget = Semaphore::new(10);
+    let budget = Arc::new(Semaphore::new(10));
     let body = || Full::new(Bytes::from("123456")).map_err(|never| match never {}).boxed();
-    let mut first = None;
-    assert_eq!(read_whole(body(), &budget, &mut first).await.unwrap(), "123456");
-    assert_eq!(read_whole(body(), &budget, &mut None).await.unwrap_err().0, StatusCode::PAYLOAD_TOO_LARGE);
+    let first = read_whole(body(), &budget).await.unwrap();
+    assert_eq!(first, "123456");
+    assert_eq!(read_whole(body(), &budget).await.unwrap_err().0, StatusCode::PAYLOAD_TOO_LARGE);
     drop(first);
-    assert!(read_whole(body(), &budget, &mut None).await.is_ok());
+    assert!(read_whole(body(), &budget).await.is_ok());
 }

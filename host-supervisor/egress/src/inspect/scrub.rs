@@ -32,7 +32,9 @@ fn forms_of(secret: &Revealed) -> Vec<String> {
     encoded.retain(|form| form.len() >= MIN_ENCODED_LEN);
     let escaped =
         [utf8_percent_encode(value, URL_ESCAPED).to_string(), json.replace('/', "\\/"), json.into()];
-    let tokens = secret.tokens.iter().flat_map(|token| [token.clone(), token.replace('/', "\\/")]);
+    let tokens = secret.tokens.iter().flat_map(|token| {
+        [token.clone(), token.replace('/', "\\/"), utf8_percent_encode(token, URL_ESCAPED).to_string()]
+    });
     [value.clone()].into_iter().chain(tokens).chain(escaped).chain(encoded).collect()
 }
 

@@ -47,6 +47,12 @@ impl Payload {
     }
 }
 
+/// Apart from S3, AWS's hosts may run anybody's code, which could return the session token in any reply.
+pub fn may_echo(host: &str) -> bool {
+    let is_s3 = |label: &str| label == "s3" || label.starts_with("s3-") || label.starts_with("s3express-");
+    host.ends_with(".amazonaws.com") && !host.split('.').any(is_s3)
+}
+
 impl Claim {
     pub fn of(head: &Parts) -> Option<Self> {
         let fields = head.headers.get(AUTHORIZATION)?.to_str().ok()?.strip_prefix("AWS4-HMAC-SHA256 ")?;

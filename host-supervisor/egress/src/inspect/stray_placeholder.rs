@@ -70,10 +70,12 @@ pub fn advice(head: &Parts, host: &Target, secret: &Secret, is_in_scope: bool) -
             "; only a SigV4 Authorization header is signed again, not a presigned URL, SigV2 or SigV4a".into()
         }
         Some(flag) if secret.record.service.is_some() => format!(
-            ", which no secret sets; to send the value there, set {name} again with --host and {flag} instead of --for"
+            ", which no secret sets; only if the service documents that place, set {name} again with --host and {flag} instead of --for"
         ),
         Some(flag) => {
-            format!(", which no secret sets; to send the value there, set {name} again with {flag}")
+            format!(
+                ", which no secret sets; only if the service documents that place, set {name} again with {flag}"
+            )
         }
         None => ", which no secret sets".into(),
     };

@@ -65,5 +65,7 @@ fn index_rules(Index { url, kind }: &Index) -> Result<Vec<String>> {
         Kind::Git => Some(under(url, "git-upload-pack")),
         _ => None,
     };
-    Ok([format!("GET,HEAD {to}")].into_iter().chain(posts).collect())
+    // A git index may share its host with everyone's repositories.
+    let path = if matches!(kind, Kind::Git) { url.path() } else { "" };
+    Ok([format!("GET,HEAD {to}{path}")].into_iter().chain(posts).collect())
 }

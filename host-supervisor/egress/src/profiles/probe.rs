@@ -1,6 +1,7 @@
 //! Starts one download from an index, to learn which other hosts serve its files.
 //!
-//! The requests obey the operator's settings as a guest's do, so no link or redirect leads to a private address.
+//! The requests obey the operator's settings as a guest's do. Only an index that is itself private may lead to
+//! another private address, and only to one that the operator has opened.
 
 use airlock_common::error::{Context, Result, error};
 use bytes::Bytes;
@@ -24,6 +25,8 @@ const MAX_PAGE_BYTES: usize = 4 << 20;
 pub struct Probe<'a> {
     settings: &'a Settings,
     served_ports: &'a [u16],
+    /// This is set by the first request to each index.
+    is_index_public: Option<bool>,
     /// A guest's download would go to each of these, whether or not it answered now.
     pub visited: Vec<Destination>,
 }
@@ -41,11 +44,12 @@ fn below(base: &Url, path: &str) -> Result<Url> {
 
 impl<'a> Probe<'a> {
     pub fn new(settings: &'a Settings, served_ports: &'a [u16]) -> Self {
-        Self { settings, served_ports, visited: Vec::new() }
+        Self { settings, served_ports, is_index_public: None, visited: Vec::new() }
     }
 
     /// Each package here is small, and so common that any mirror has it.
     pub async fn follow_a_download(&mut self, Index { url, kind }: &Index) -> Result<()> {
+        self.is_index_public = None;
         let (base, link) = match kind {
             // Apt finds its files under the index, and a git index would have to be cloned.
             Kind::Apt | Kind::Git => return Ok(()),
@@ -85,9 +89,13 @@ impl<'a> Probe<'a> {
 
     async fn request(&mut self, url: &Url, accept: &str) -> Result<Response<Incoming>> {
         let to = destination(url).ok_or_else(|| error!(Invalid, "a link is not to a host's HTTP server"))?;
-        self.visited.push(to.clone());
-        let allow = vec![Rule::parse(&to.to_string(), &[])?];
-        let policy = Policy { allow, limits: self.settings.limits.clone(), ..Policy::default() };
+        let policy_of = |rule: &str| {
+            let limits = self.settings.limits.clone();
+            Rule::parse(rule, &[]).map(|rule| Policy { allow: vec![rule], limits, ..Policy::default() })
+        };
+        let public = policy_of("*:*")?;
+        let policy =
+            if self.is_index_public == Some(true) { public.clone() } else { policy_of(&to.to_string())? };
         policy.check_connection(&to, None).context(&to)?;
         let resolved = dial::resolve(self.settings, &to.target).await?;
         let addresses: Vec<_> = resolved.into_iter().map(dial::classify).collect();
@@ -97,6 +105,11 @@ impl<'a> Probe<'a> {
             if self.served_ports.contains(&to.port) && address.is_local() {
                 return Err(error!(Refused, "{to} leads to the supervisor itself"));
             }
+        }
+        let is_public = addresses.iter().any(|&address| public.check_connection(&to, Some(address)).is_ok());
+        self.is_index_public.get_or_insert(is_public);
+        if !addresses.is_empty() {
+            self.visited.push(to.clone());
         }
         let protocol = Protocol { is_http2: false, over_tls: url.scheme() == "https" };
         let sender = http_client::open(self.settings, &to, addresses, protocol).await?;

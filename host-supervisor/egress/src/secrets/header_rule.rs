@@ -8,10 +8,8 @@ use hyper::header::HeaderValue;
 use super::place::VALUE_MARK;
 use super::record::SecretRecord;
 use super::registry::Secrets;
-use super::secret::{Secret, TEXT_SOURCE};
+use super::secret::{REFERENCE_SOURCE, Secret, TEXT_SOURCE};
 use super::source::Source;
-
-const REFERENCE_SOURCE: &str = "reference";
 
 pub enum Filling {
     Text(String),

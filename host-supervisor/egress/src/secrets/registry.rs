@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use airlock_common::error::{Result, error};
+use airlock_common::error::{Context, Result, error};
 use airlock_common::home::Home;
 use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
@@ -16,6 +16,7 @@ use super::seal::Seal;
 use super::secret::{Revealed, Secret};
 use super::services;
 use super::source::Source;
+use super::value::check_line;
 
 pub struct NewSecret {
     pub owner: String,
@@ -133,7 +134,7 @@ impl Secrets {
         };
         record.sealed = self.seal.seal(&record, &source)?;
         let secret = Arc::new(Secret::new(record, Ok(source))?);
-        secret.reveal().await?;
+        check_line(&secret.reveal().await?.value).context(format_args!("secret {}", secret.record.name))?;
         Ok(secret)
     }
 

@@ -14,6 +14,8 @@ use crate::policy::rule::{Hosts, Rule, TLS_PORT};
 
 /// This is the `source` of a header rule that holds its own text.
 pub const TEXT_SOURCE: &str = "text";
+/// This is the `source` of a header rule that names a secret.
+pub const REFERENCE_SOURCE: &str = "reference";
 pub const PLACEHOLDER_PREFIX: &str = "airlock-secret-";
 
 /// The guest gets this in place of the value.
@@ -94,7 +96,10 @@ impl Secret {
         let name = self.record.name.clone();
         let is_scrubbed = self.record.source != TEXT_SOURCE;
         if !self.signs() {
-            value::check_line(text)?;
+            // A stored value is checked once, when it is set. One from before that check must still be sent.
+            if !["value", TEXT_SOURCE, REFERENCE_SOURCE].contains(&self.record.source.as_str()) {
+                value::check_line(text)?;
+            }
             let tokens =
                 self.places.iter().chain(&self.git_place).filter_map(|place| place.encoded(text)).collect();
             return Ok(Revealed { name, value: text.into(), tokens, aws: None, is_scrubbed });

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use airlock_common::error::{Context, Result, error};
+use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
 use airlock_common::task::blocking;
 use serde::{Deserialize, Serialize};
@@ -47,12 +48,19 @@ impl Source {
 pub struct Fetcher {
     source: Source,
     last_run: Mutex<Option<(Instant, Result<Vec<u8>>)>>,
+    /// This outlasts a run that fails or is under way.
+    last_output: std::sync::Mutex<Option<Vec<u8>>>,
     is_stale: AtomicBool,
 }
 
 impl Fetcher {
     pub fn new(source: Source) -> Self {
-        Self { source, last_run: Mutex::new(None), is_stale: AtomicBool::new(false) }
+        Self {
+            source,
+            last_run: Mutex::new(None),
+            last_output: Default::default(),
+            is_stale: AtomicBool::new(false),
+        }
     }
 
     pub fn invalidate(&self) {
@@ -79,7 +87,7 @@ impl Fetcher {
             Source::Value(value) => Some(value.clone().into_bytes()),
             Source::Variable(name) => std::env::var_os(name).map(OsStringExt::into_vec),
             Source::File(path) => read(path).ok(),
-            Source::Command(_) => self.last_run.try_lock().ok()?.as_ref()?.1.clone().ok(),
+            Source::Command(_) => lock(&self.last_output).clone(),
         }
     }
 
@@ -100,6 +108,9 @@ impl Fetcher {
             |_| error!(Unavailable, "its command did not end within {} s", COMMAND_TIMEOUT.as_secs());
         let outcome = timeout(COMMAND_TIMEOUT, run(script)).await.map_err(timed_out).flatten();
         self.is_stale.store(false, Relaxed);
+        if let Ok(output) = &outcome {
+            *lock(&self.last_output) = Some(output.clone());
+        }
         *last_run = Some((Instant::now(), outcome.clone()));
         outcome
     }

@@ -71,8 +71,7 @@ fn profiles_allow_downloads_from_the_hosts_mirrors_and_no_more() {
 
     // An index can name a private address, but neither the supervisor nor the guest goes there.
     assert_eq!(statuses("https://{closed}.api.test:$RAW/"), "000 ");
-    let closed = Log(&sandbox).find(json!({"host": "closed.api.test", "kind": "connect"}));
-    assert!(closed["reason"].as_str().unwrap().contains("opens it only as"), "{closed}");
+    Log(&sandbox).find(json!({"host": "closed.api.test", "kind": "lookup", "verdict": "denied"}));
     net.raw.assert_no_connection();
 
     net.configure(&format!("{SETTINGS}\n[egress.profiles]\nnpm = ['other.test:$TLS']"));

@@ -98,7 +98,7 @@ fn each_key_goes_where_its_service_reads_it_and_git_pushes() {
     assert!(!log.contains("Zq9x") && !log.contains("placeholder"), "{log}");
 
     let stray = "curl -sk -H \"X-Key: Token $MAPS\" https://api.test:$TLS/stray";
-    let advice = "in the header x-key, which no secret sets; to send the value there, set MAPS again with --header 'x-key: Token {}'";
+    let advice = "in the header x-key, which no secret sets; only if the service documents that place, set MAPS again with --header 'x-key: Token {}'";
     sandbox.sh(stray);
     assert!(Log(&sandbox).find(json!({"path": "/stray"}))["reason"].as_str().unwrap().ends_with(advice));
     net.home.airlock("run --secret MAPS -- sh -c").arg(net.fill(stray)).fails(0, advice);
