@@ -13,7 +13,7 @@ use reqwest::Url;
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use super::debian::default_mirror;
+use super::debian::default_mirrors;
 
 const TOOL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_SOURCE_REPLACEMENTS: usize = 8;
@@ -244,7 +244,9 @@ async fn apt(home: &Home) -> Result<Vec<Index>> {
     let mut command = Command::new("apt-get");
     command.args(["indextargets", "--no-release-info", "--format", "$(REPO_URI)"]);
     let listed = stdout_of(&mut command).await.unwrap_or_default();
-    let mut urls = BTreeSet::from_iter(Config::load(home)?.debian.mirror.or_else(default_mirror));
+    let mut urls = BTreeSet::from_iter(
+        Config::load(home)?.debian.mirror.map_or_else(default_mirrors, |mirror| vec![mirror]),
+    );
     for uri in listed.lines() {
         // Such a file lists mirrors, each with optional attributes after a tab.
         let list = uri
