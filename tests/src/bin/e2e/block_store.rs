@@ -11,7 +11,7 @@ use crate::{Test, test};
 pub fn tests() -> Vec<Test> {
     let tests = [
         test!(roots_new_home_gets_one_if_it_can),
-        test!(the_first_costly_copy_names_the_mend_which_survives_kills),
+        test!(the_first_costly_copy_names_the_mend_which_survives_kills).slow(),
         test!(it_outlives_the_supervisor_and_gives_space_back),
         test!(it_grows_with_the_disk_and_is_never_replaced_by_an_empty_one)
             .skip_if(on_path("xfs_growfs").is_none(), "needs xfs_growfs"),

@@ -15,7 +15,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_snapshot_has_a_lineage_and_outlives_it),
         test!(diff_lists_changes_since_the_template_or_a_checkpoint),
         test!(a_workload_that_will_not_freeze_gets_a_crash_consistent_snapshot),
-        test!(an_agent_that_does_not_answer_gets_a_crash_consistent_snapshot),
+        test!(an_agent_that_does_not_answer_gets_a_crash_consistent_snapshot).slow(),
     ]
 }
 

@@ -19,7 +19,7 @@ pub fn tests() -> Vec<Test> {
         test!(the_copying_user_owns_the_files_and_needs_permission),
         test!(a_guests_links_never_lead_outside_the_destination),
         test!(a_link_left_as_the_destination_is_not_followed),
-        test!(ten_thousand_files_go_as_one_stream),
+        test!(ten_thousand_files_go_as_one_stream).slow(),
         test!(progress_shows_only_on_a_terminal),
     ]
 }

@@ -13,7 +13,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_cut_file_is_refused_and_the_sandbox_is_untouched).short(),
         test!(verify_and_export_name_a_changed_byte),
         test!(without_checksums_a_checkpoint_works_and_a_bad_one_harms_nothing),
-        test!(a_damaged_boot_snapshot_is_made_again),
+        test!(a_damaged_boot_snapshot_is_made_again).slow(),
         test!(a_cold_resume_keeps_the_memory_while_the_image_is_missing),
         test!(a_cold_resume_of_a_running_sandbox_says_how_to_reboot),
     ]

@@ -8,7 +8,7 @@ use crate::{Test, test};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(a_guest_that_stops_is_shown_with_its_cause_and_keeps_its_files),
-        test!(a_hung_guest_is_noticed_and_can_be_booted_or_removed),
+        test!(a_hung_guest_is_noticed_and_can_be_booted_or_removed).slow(),
         test!(noise_on_the_control_link_costs_bounded_memory),
     ]
 }

@@ -10,6 +10,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_guest_that_fills_the_disk_waits_for_room).needs_root(),
         test!(a_guest_that_fills_the_disk_under_the_store_waits_for_room).needs_root(),
         test!(a_write_that_finds_no_room_is_tried_again)
+            .slow()
             .needs_root()
             .skip_if(on_firecracker(), "only QEMU can try a write again"),
         test!(a_stall_outlasts_its_supervisor_and_ends_when_a_sandbox_is_removed).needs_root(),

@@ -7,7 +7,7 @@ use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(exit_never_overtakes_output),
+        test!(exit_never_overtakes_output).slow(),
         test!(bytes_pass_unchanged).short(),
         test!(a_background_child_lives_on_and_is_not_waited_for),
         test!(a_timeout_keeps_the_output_and_ends_the_whole_tree),

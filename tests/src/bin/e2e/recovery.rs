@@ -9,7 +9,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(a_new_supervisor_adopts_vms_and_a_shutdown_pauses_them),
         test!(a_lost_sandbox_comes_back_from_its_disk_or_a_checkpoint),
-        test!(memory_from_another_cpu_is_refused_and_the_disk_still_boots),
+        test!(memory_from_another_cpu_is_refused_and_the_disk_still_boots).slow(),
     ]
 }
 

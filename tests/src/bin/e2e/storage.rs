@@ -14,10 +14,14 @@ pub fn tests() -> Vec<Test> {
     let lacks_discard = on_firecracker() && Cmd::new("firecracker").arg("--version").ok().contains("v1.16.");
     vec![
         test!(with_reflinks_a_snapshot_costs_what_changed).needs_root(),
-        test!(a_checkpoint_stores_no_page_twice).needs_root(),
+        test!(a_checkpoint_stores_no_page_twice).slow().needs_root(),
         test!(freed_memory_is_not_stored),
-        test!(what_a_guest_deletes_goes_back_to_the_host).skip_if(lacks_discard, "needs Firecracker 1.17"),
-        test!(discards_do_not_count_against_the_disks_rate).skip_if(lacks_discard, "needs Firecracker 1.17"),
+        test!(what_a_guest_deletes_goes_back_to_the_host)
+            .slow()
+            .skip_if(lacks_discard, "needs Firecracker 1.17"),
+        test!(discards_do_not_count_against_the_disks_rate)
+            .slow()
+            .skip_if(lacks_discard, "needs Firecracker 1.17"),
         test!(gc_frees_only_what_nothing_refers_to),
     ]
 }

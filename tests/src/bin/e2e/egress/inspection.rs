@@ -11,7 +11,7 @@ pub fn tests() -> Vec<Test> {
         test!(tls_passes_untouched_if_it_names_the_allowed_host),
         test!(requests_are_judged_by_method_path_and_host),
         test!(both_http_versions_carry_bodies_and_stream_events),
-        test!(requests_in_flight_are_capped_and_end_with_their_rule),
+        test!(requests_in_flight_are_capped_and_end_with_their_rule).slow(),
     ]
 }
 

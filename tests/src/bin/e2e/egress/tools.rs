@@ -7,8 +7,9 @@ use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(apt_pip_and_git_work_when_allowed_and_fail_when_not),
+        test!(apt_pip_and_git_work_when_allowed_and_fail_when_not).slow(),
         test!(requests_and_httpx_trust_the_gateway)
+            .slow()
             .skip_if(!work_folder().join("wheels").exists(), "needs the wheels that scripts/test downloads"),
         test!(node_trusts_the_gateway).skip_if(on_path("node").is_none(), "needs node on the host"),
     ]

@@ -18,7 +18,7 @@ pub fn tests() -> Vec<Test> {
         test!(tcp_carries_greetings_half_closes_and_resets),
         test!(a_stalled_flow_holds_back_its_sender_and_no_other_flow),
         test!(only_tcp_and_dns_work_and_the_rest_fails_at_once),
-        test!(connections_and_lookups_are_capped_for_each_sandbox),
+        test!(connections_and_lookups_are_capped_for_each_sandbox).slow(),
     ]
 }
 

@@ -12,7 +12,7 @@ pub fn tests() -> Vec<Test> {
         test!(doctor_reports_what_the_running_supervisor_has).skip_if(on_firecracker(), "needs QEMU"),
         test!(doctor_starts_a_vm),
         test!(a_cgroup_that_cannot_be_used_is_named_at_each_create),
-        test!(the_full_report_has_timings_and_no_secrets),
+        test!(the_full_report_has_timings_and_no_secrets).slow(),
     ]
 }
 

@@ -34,7 +34,7 @@ pub fn tests() -> Vec<Test> {
     let downloads = |test: Test| test.needs_root().skip_if(is_nested, "needs Debian's mirror");
     let emulated = |test: Test| downloads(test).skip_if(on_firecracker(), "only emulation tries mmdebstrap");
     vec![
-        downloads(test!(base_and_an_image_build_with_no_tools_keys_or_namespaces)),
+        downloads(test!(base_and_an_image_build_with_no_tools_keys_or_namespaces).slow()),
         downloads(test!(the_interpreter_builds_with_no_tools_keys_or_namespaces)).in_lane("hosts"),
         emulated(test!(an_old_keyring_leads_to_the_vm)).in_lane("hosts"),
         emulated(test!(a_lack_of_user_namespaces_leads_to_the_vm)).in_lane("hosts"),

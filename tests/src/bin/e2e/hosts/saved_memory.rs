@@ -11,6 +11,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(memory_resumes_after_the_kernel_gains_a_cpu_flag).needs_root(),
         test!(memory_keeps_its_svm_until_a_cold_boot)
+            .slow()
             .skip_if(on_firecracker(), "only QEMU can still offer SVM"),
         test!(memory_uses_the_firecracker_that_saved_it).skip_if(!on_firecracker(), "needs Firecracker"),
     ]

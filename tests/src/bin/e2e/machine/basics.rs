@@ -17,7 +17,7 @@ pub fn tests() -> Vec<Test> {
         test!(a_cold_boot_clears_run_and_keeps_the_rest),
         test!(variables_reach_login_shells_sudo_and_init_scripts),
         test!(a_users_own_roots_gain_the_gateways_ca),
-        test!(a_thrashing_workload_is_killed_and_a_full_cache_is_not),
+        test!(a_thrashing_workload_is_killed_and_a_full_cache_is_not).slow(),
     ]
 }
 

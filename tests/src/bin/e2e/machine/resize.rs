@@ -10,7 +10,7 @@ use crate::{Test, test};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(a_full_disk_grows_while_the_sandbox_runs).short(),
-        test!(a_cold_boot_changes_cpus_and_memory),
+        test!(a_cold_boot_changes_cpus_and_memory).slow(),
         test!(a_resize_survives_the_supervisors_death),
     ]
 }

@@ -6,7 +6,7 @@ use super::{example, named, on_host};
 use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
-    vec![test!(a_service_returns_until_it_is_killed), test!(a_busy_sandbox_stays_awake)]
+    vec![test!(a_service_returns_until_it_is_killed), test!(a_busy_sandbox_stays_awake).slow()]
 }
 
 fn a_service_returns_until_it_is_killed() {
