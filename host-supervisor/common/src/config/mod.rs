@@ -2,7 +2,10 @@
 
 pub mod agents;
 mod amounts;
+mod builds;
+mod e2b;
 mod egress;
+mod registry;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -14,7 +17,10 @@ use serde::Deserialize;
 use toml::de::DeTable;
 
 pub use self::amounts::{Bytes, Time};
+pub use self::builds::*;
+pub use self::e2b::*;
 pub use self::egress::Egress;
+pub use self::registry::*;
 use crate::error::{Context, Result, error};
 use crate::home::Home;
 use crate::units::{GIB, MIB};
@@ -29,6 +35,8 @@ pub struct Config {
     pub debian: Debian,
     pub egress: Egress,
     pub registry: Registry,
+    pub builds: Builds,
+    pub e2b: E2b,
     pub pool: Pool,
     pub storage: Storage,
     pub history: History,
@@ -214,13 +222,6 @@ pub struct Debian {
     pub mirror: Option<String>,
     /// These keys replace Debian's, for a mirror that signs its own index.
     pub keyring: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-#[serde(default, deny_unknown_fields)]
-pub struct Registry {
-    pub ca_files: Vec<PathBuf>,
-    pub plain_http: Vec<String>,
 }
 
 impl Config {
