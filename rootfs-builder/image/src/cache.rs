@@ -1,4 +1,5 @@
-//! Blobs by their digest, and the layer that each build step made. Any file here may be deleted.
+//! Blobs by their digest, the manifest that each tag last named, and the layer that each build step made. Any
+//! file here may be deleted.
 //!
 //! Files appear by a rename, so builds can share a cache. Nothing is synced: a blob is checked whenever
 //! it is read, and dropped if it is damaged.
@@ -6,7 +7,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fs;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
@@ -85,15 +86,46 @@ impl Cache {
         Ok(digest)
     }
 
+    /// Returns a manifest or a configuration, if it is cached and whole.
+    pub(crate) fn document(&self, digest: &Digest) -> Option<Vec<u8>> {
+        let mut json = Vec::new();
+        fs::File::open(self.blob(digest)).ok()?.take(limits::DOCUMENT.max).read_to_end(&mut json).ok()?;
+        (Digest::of(&json) == *digest).then_some(json)
+    }
+
+    pub(crate) fn commit_document(&self, json: &[u8]) -> Result<Digest, Error> {
+        let mut writer = self.blob_writer()?;
+        writer.write_all(json).at(&self.folder)?;
+        self.commit(writer)
+    }
+
+    /// Returns the manifest that the tag last named, if both are still cached.
+    pub(crate) fn tag(&self, name: &str) -> Option<(Digest, Vec<u8>)> {
+        let digest = self.link("tag", &Digest::of(name.as_bytes()))?;
+        self.document(&digest).map(|json| (digest, json))
+    }
+
+    pub(crate) fn commit_tag(&self, name: &str, manifest: &Digest) -> Result<(), Error> {
+        self.commit_link("tag", &Digest::of(name.as_bytes()), manifest)
+    }
+
     /// Returns the layer that the step with this key made, if both are still cached.
     pub(crate) fn step(&self, key: &Digest) -> Option<Digest> {
-        let layer = Digest::try_from(fs::read_to_string(self.entry("step", key)).ok()?).ok()?;
-        self.blob(&layer).exists().then_some(layer)
+        self.link("step", key).filter(|layer| self.blob(layer).exists())
     }
 
     pub(crate) fn commit_step(&self, key: &Digest, layer: &Digest) -> Result<(), Error> {
-        let path = self.entry("step", key);
+        self.commit_link("step", key, layer)
+    }
+
+    /// Reads a file that holds a blob's digest.
+    fn link(&self, kind: &str, key: &Digest) -> Option<Digest> {
+        Digest::try_from(fs::read_to_string(self.entry(kind, key)).ok()?).ok()
+    }
+
+    fn commit_link(&self, kind: &str, key: &Digest, blob: &Digest) -> Result<(), Error> {
+        let path = self.entry(kind, key);
         let mut file = NamedTempFile::new_in(&self.folder).at(&self.folder)?;
-        write!(file, "{layer}").and_then(|()| Ok(file.persist(&path)?)).map(drop).at(&path)
+        write!(file, "{blob}").and_then(|()| Ok(file.persist(&path)?)).map(drop).at(&path)
     }
 }

@@ -30,7 +30,7 @@ mod tree;
 
 pub use airlock_protocol::image_source::{anchor_reference, docker_config};
 pub use base::{BASE_RECIPE, build_base, build_kernel};
-pub use build::{Builder, Inputs, Rootfs, Tally, write_with_modules};
+pub use build::{Builder, Inputs, Rootfs, Tally, set_registries, write_with_modules};
 pub use config::Config;
 pub use debian::{Debian, DebianBuild, Installer};
 pub use docker::docker_recipe;
@@ -40,7 +40,7 @@ pub use host::{Host, Run, Template};
 pub use initramfs::write_initramfs;
 pub use interpreter::{build_interpreter, interpreter_recipe};
 pub use kernel::copy_kernel;
-pub use oci::{Sources, registry_of};
+pub use oci::{RegistrySettings, Sources, registry_of};
 pub use recipe::Recipe;
 pub use tools::missing_tools;
 

@@ -24,7 +24,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if given != "Bearer granted":
             challenge = f'Bearer realm="http://{self.headers["Host"]}/token",service="test"'
             return self.reply(401, headers={"WWW-Authenticate": challenge})
-        *_, kind, name = self.path.split("/")
+        *_, kind, name = self.path.partition("?")[0].split("/")
         index = json.loads((layout / "index.json").read_text())["manifests"]
         tags = {entry["annotations"]["org.opencontainers.image.ref.name"]: entry["digest"] for entry in index}
         blob, first = layout / "blobs" / tags.get(name, name).replace(":", "/"), name not in seen

@@ -1,6 +1,8 @@
 use std::fs;
 use std::net::{TcpListener, TcpStream};
 
+use serde_json::Value;
+
 use super::{Layout, skopeo_copy};
 use crate::{Cmd, Folder, Running, eventually};
 
@@ -48,6 +50,26 @@ impl Registry {
         let serve = Cmd::new("python3").arg("-c").arg(include_str!("flaky.py")).arg(&layout.path);
         let mut server = folder.inside(serve.arg(LOGIN_IN_BASE64)).start();
         Self::at(server.line(), server, folder)
+    }
+
+    /// Serves the layout under any name, as its script says. See `scripted.py`.
+    pub fn scripted(layout: &Layout) -> Self {
+        let folder = Folder::with("echo {} >script.json; touch requests");
+        let serve = Cmd::new("python3").arg("-c").arg(include_str!("scripted.py")).arg(&layout.path);
+        let mut server = folder.inside(serve).start();
+        Self::at(server.line(), server, folder)
+    }
+
+    /// Gives a scripted registry a new script, and forgets its requests.
+    pub fn script(&self, script: Value) {
+        fs::write(self.folder.join("script.json"), script.to_string()).unwrap();
+        fs::write(self.folder.join("requests"), "").unwrap();
+    }
+
+    /// Returns what a scripted registry was asked: `method`, `url`, `authorization`, `form`, `time` and `status`.
+    pub fn requests(&self) -> Vec<Value> {
+        let log = fs::read_to_string(self.folder.join("requests")).unwrap();
+        log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     fn at(address: String, server: Running, folder: Folder) -> Self {

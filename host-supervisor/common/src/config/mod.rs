@@ -17,10 +17,10 @@ use serde::Deserialize;
 use toml::de::DeTable;
 
 pub use self::amounts::{Bytes, Time};
-pub use self::builds::*;
-pub use self::e2b::*;
+pub use self::builds::Builds;
+pub use self::e2b::E2b;
 pub use self::egress::Egress;
-pub use self::registry::*;
+pub use self::registry::Registry;
 use crate::error::{Context, Result, error};
 use crate::home::Home;
 use crate::units::{GIB, MIB};

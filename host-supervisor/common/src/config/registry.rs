@@ -1,5 +1,6 @@
 //! The `[registry]` table: how images are pulled.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::Deserialize;
@@ -9,4 +10,11 @@ use serde::Deserialize;
 pub struct Registry {
     pub ca_files: Vec<PathBuf>,
     pub plain_http: Vec<String>,
+    /// These are by registry, in the order that they are tried.
+    pub mirrors: BTreeMap<String, Vec<String>>,
+    pub mirrors_only: bool,
+    /// Any pull may use the operator's login for these hosts, if it has none of its own.
+    pub shared_logins: Vec<String>,
+    /// The Docker config that has the shared logins, if not the supervisor's own.
+    pub docker_config: Option<PathBuf>,
 }

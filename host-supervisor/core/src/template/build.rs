@@ -9,8 +9,8 @@ use std::time::Duration;
 use airlock_common::config::Config;
 use airlock_common::error::{Context, Error, Result};
 use airlock_common::progress::Progress;
-use airlock_common::{OPERATOR, ids, text, units};
-use airlock_image::{self as builder, Builder, ROOT_FILE, Run, Sources, Tally};
+use airlock_common::{ids, text, units};
+use airlock_image::{self as builder, Builder, ROOT_FILE, Run, Tally};
 use airlock_vmm::Vmm;
 use tokio::runtime::Handle;
 
@@ -20,6 +20,7 @@ use super::cache::cache_folder;
 use super::catalog::Catalog;
 use super::debian::DebianBuilder;
 use super::kernel::Kernel;
+use super::registries;
 use super::request::{BuildRequest, Source};
 use super::step::Step;
 use crate::image::{self, from_builder};
@@ -47,15 +48,11 @@ impl ImageBuild {
     pub fn build(&self) -> Result<(TemplateRecord, Tally)> {
         let home = &self.vms.home;
         let request = &self.request;
-        let sources = Sources {
-            this_host: request.owner == OPERATOR,
-            docker_config: request.docker_config.clone(),
-            plain_http: self.config.registry.plain_http.clone(),
-            ca_files: self.config.registry.ca_files.iter().map(|file| home.path().join(file)).collect(),
-        };
+        let sources = registries::sources(home, &self.config.registry, request);
         let scratch = home.scratch()?;
         let cache = cache_folder(home, &request.owner);
-        let builder = Builder::new(self, sources, &cache, scratch.path()).map_err(from_builder)?;
+        let mut builder = Builder::new(self, sources, &cache, scratch.path()).map_err(from_builder)?;
+        builder::set_registries(&mut builder, registries::settings(home, &self.config.registry)?);
         let (rootfs, source) = match &request.source {
             Source::Image(reference) => (builder.image(reference), reference),
             Source::Recipe(recipe, inputs) => (builder.recipe(recipe, inputs), &recipe.name),

@@ -9,6 +9,7 @@ mod catalog;
 mod debian;
 mod kernel;
 mod output;
+mod registries;
 mod request;
 mod service;
 mod step;

@@ -8,7 +8,7 @@ use super::inputs::Inputs;
 use super::rootfs::Rootfs;
 use super::{layers, stages};
 use crate::cache::Cache;
-use crate::{Error, Host, Recipe, Sources, kernel};
+use crate::{Error, Host, Recipe, RegistrySettings, Sources, kernel};
 
 pub struct Builder<'a> {
     pub(super) env: BuildEnv<'a>,
@@ -20,6 +20,7 @@ impl<'a> Builder<'a> {
         let env = BuildEnv {
             host,
             sources,
+            registries: RegistrySettings::default(),
             cache: Cache::open(cache)?,
             scratch: scratch.into(),
             tally: Cell::default(),
@@ -51,6 +52,11 @@ impl<'a> Builder<'a> {
     pub fn cache_files(&self) -> Vec<String> {
         self.env.cache.used()
     }
+}
+
+/// Gives the builder mirrors and shared logins. It is no method, since those are part of the public API.
+pub fn set_registries(builder: &mut Builder, settings: RegistrySettings) {
+    builder.env.registries = settings;
 }
 
 /// Does what [`Builder::write`] does, and adds the kernel's modules from the root image `modules`.

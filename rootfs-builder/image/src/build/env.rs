@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use crate::cache::Cache;
 use crate::digest::Digest;
-use crate::oci::{self, Sources};
+use crate::oci::{self, RegistrySettings, Sources};
 use crate::{Error, Host};
 
 /// Counts the steps that make layers.
@@ -19,6 +19,7 @@ pub struct Tally {
 pub(super) struct BuildEnv<'a> {
     pub host: &'a dyn Host,
     pub sources: Sources,
+    pub registries: RegistrySettings,
     pub cache: Cache,
     pub scratch: PathBuf,
     pub tally: Cell<Tally>,
@@ -26,7 +27,7 @@ pub(super) struct BuildEnv<'a> {
 
 impl BuildEnv<'_> {
     pub(super) fn find(&self, reference: &str) -> Result<oci::Image, Error> {
-        oci::find(reference, &self.sources, &self.cache, &self.scratch, self.host)
+        oci::find(reference, &self.sources, &self.registries, &self.cache, &self.scratch, self.host)
     }
 
     /// Makes a layer with `write`, and keeps it as a blob.

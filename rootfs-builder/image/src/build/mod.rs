@@ -13,7 +13,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
-pub use self::builder::{Builder, write_with_modules};
+pub use self::builder::{Builder, set_registries, write_with_modules};
 pub use self::env::Tally;
 pub use self::inputs::Inputs;
 pub use self::rootfs::Rootfs;

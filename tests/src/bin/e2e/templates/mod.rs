@@ -3,6 +3,7 @@
 mod dockerfiles;
 mod gateway;
 mod layers;
+mod registries;
 mod sources;
 mod warm;
 
@@ -14,10 +15,17 @@ use crate::Test;
 const VM_STARTED: &str = "booting a VM";
 
 pub fn tests() -> Vec<Test> {
-    [layers::tests(), sources::tests(), dockerfiles::tests(), warm::tests(), gateway::tests()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        layers::tests(),
+        sources::tests(),
+        registries::tests(),
+        dockerfiles::tests(),
+        warm::tests(),
+        gateway::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// `airlock template build NAME --json --image REFERENCE`, with no login.

@@ -1,0 +1,32 @@
+//! Turns the `[registry]` table into what the builder takes.
+
+use airlock_common::OPERATOR;
+use airlock_common::config::{Place, Registry};
+use airlock_common::error::{Context, Result};
+use airlock_common::home::Home;
+use airlock_image::{RegistrySettings, Sources, docker_config};
+
+use super::request::BuildRequest;
+use crate::image::from_builder;
+
+pub fn sources(home: &Home, table: &Registry, request: &BuildRequest) -> Sources {
+    Sources {
+        this_host: request.owner == OPERATOR,
+        docker_config: request.docker_config.clone(),
+        plain_http: table.plain_http.clone(),
+        ca_files: table.ca_files.iter().map(|file| home.path().join(file)).collect(),
+    }
+}
+
+pub fn settings(home: &Home, table: &Registry) -> Result<RegistrySettings> {
+    let mut settings = RegistrySettings::default();
+    settings.mirrors_only = table.mirrors_only;
+    for (registry, mirrors) in &table.mirrors {
+        let set = settings.set_mirrors(registry, mirrors).map_err(from_builder);
+        set.context(Place(home, &["registry", "mirrors", registry]))?;
+    }
+    let file = table.docker_config.as_ref().map(|file| home.path().join(file)).or_else(docker_config);
+    let shared = settings.share_logins(file, &table.shared_logins).map_err(from_builder);
+    shared.context(Place(home, &["registry", "shared_logins"]))?;
+    Ok(settings)
+}
