@@ -70,6 +70,14 @@ def test_metadata_stays_with_a_file(sandbox):
     assert sandbox.files.get_info("tagged").metadata == {"origin": "test"}
 
 
+def test_an_upload_with_no_metadata_has_none_in_its_reply(server, sandbox):
+    url, headers = sandbox.upload_url("plain"), {"Content-Type": "application/octet-stream"}
+    [plain] = server.request("POST", url, headers, b"text").json()
+    assert plain == {"name": "plain", "type": "file", "path": "/home/user/plain"}
+    [tagged] = server.request("POST", url, headers | {"X-Metadata-Origin": "test"}, b"text").json()
+    assert tagged == plain | {"metadata": {"origin": "test"}}
+
+
 def test_a_watch_reports_changes_below_its_folder(sandbox):
     sandbox.files.make_dir("watched/below")
     watch, seen = sandbox.files.watch_dir("watched", recursive=True), set()

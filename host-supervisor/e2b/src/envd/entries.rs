@@ -71,8 +71,10 @@ pub fn to_json(info: FileInfo) -> Value {
         "owner": details.owner,
         "group": details.group,
         "modifiedTime": humantime::format_rfc3339_nanos(modified).to_string(),
-        "metadata": metadata,
     });
+    if !metadata.is_empty() {
+        entry["metadata"] = json!(metadata);
+    }
     if let Some(target) = [details.target, info.link_target].iter().find(|target| !target.is_empty()) {
         entry["symlinkTarget"] = text(target).into();
     }

@@ -140,5 +140,9 @@ async fn write<E: ToString>(
     let mut records = Records::new(job);
     let ((), info) = tokio::try_join!(sending, async { records.next().await.map_err(Failure::from_guest) })?;
     let entry = entries::to_json(info.ok_or_else(unexpected_reply)?);
-    Ok(json!({"name": entry["name"], "type": "file", "path": entry["path"], "metadata": entry["metadata"]}))
+    let mut reply = json!({"name": entry["name"], "type": "file", "path": entry["path"]});
+    if let Some(metadata) = entry.get("metadata") {
+        reply["metadata"] = metadata.clone();
+    }
+    Ok(reply)
 }
