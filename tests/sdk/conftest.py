@@ -5,7 +5,8 @@ from pathlib import Path
 import e2b
 import pytest
 
-from harness import DEADLINE, WORK, Certificate, Home, Server
+from harness import DEADLINE, WORK, Certificate, Home, Server, serving
+from images import Registry
 
 
 @pytest.fixture(scope="session")
@@ -61,3 +62,11 @@ def create(server):
 @pytest.fixture(scope="session")
 def certificate(home):
     return Certificate.issue(home.path, ["api.test", "other.test", "*.sbx.localhost"])
+
+
+@pytest.fixture(scope="session")
+def registry():
+    """Builds pull from it once `registry.config` is in the home's config."""
+    registry = Registry()
+    with serving(registry):
+        yield registry

@@ -4,13 +4,8 @@ import e2b
 import pytest
 from e2b import Template
 
+from building import build
 from harness import sh
-
-
-def build(template, name, **options):
-    lines = []
-    Template.build(template, name, on_build_logs=lambda entry: lines.append(entry.message), **options)
-    return lines
 
 
 def with_file(folder, text):
@@ -53,11 +48,6 @@ def test_sizes_are_given_to_a_build_and_to_a_connect(create):
     sandbox.connect(on_resume={"action": "reboot", "memory_mb": 768, "cpu_count": 2})
     assert (sandbox.get_info().memory_mb, sh(sandbox, "nproc")) == (768, "2")
     assert Template.delete("sized")
-
-
-def test_no_build_starts_from_the_built_in_docker(create):
-    with pytest.raises(e2b.BuildException, match='start from "base"'):
-        build(Template().from_template("docker"), "with-docker")
 
 
 def test_tags_name_builds(tmp_path, create):

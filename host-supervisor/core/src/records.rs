@@ -38,10 +38,12 @@ pub struct TemplateRecord {
     pub cache_files: Vec<String>,
     /// The id of the build that made it, if that came through the HTTP API.
     pub build: String,
+    /// The variables that a build from it starts with, if an SDK built it. Its sandboxes may have none of them.
+    pub build_env: Option<BTreeMap<String, String>>,
 }
 
 /// What runs before a template's snapshot. It runs again for each size, back end and agent.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WarmStart {
     pub start: String,
     pub ready: String,
@@ -50,6 +52,15 @@ pub struct WarmStart {
     /// The start command is a service, and so runs again after an exit or a cold boot.
     #[serde(default)]
     pub restarts: bool,
+    /// The commands run in a login bash, and not in `/bin/sh`.
+    #[serde(default)]
+    pub login_shell: bool,
+    /// The commands' user, folder and variables, if those aren't simply the template's.
+    #[serde(default)]
+    pub context: Option<ImageConfig>,
+    /// An inherited service, which gets ready first.
+    #[serde(default)]
+    pub service: Option<Box<WarmStart>>,
 }
 
 /// What follows each boot of an image.

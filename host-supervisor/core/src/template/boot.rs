@@ -42,6 +42,9 @@ fn hash(value: serde_json::Value) -> String {
 fn subject(template: &TemplateRecord) -> String {
     let TemplateRecord { image, config, owner, startup, .. } = template;
     match &template.warm {
+        Some(warm) if warm.context.is_some() => {
+            hash(serde_json::json!([image, config, owner, warm, startup]))
+        }
         Some(warm) => {
             hash(serde_json::json!([image, config, owner, warm.start, warm.ready, warm.egress, startup]))
         }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use airlock_common::config::Config;
 use airlock_common::error::{Context, Error, Result};
 use airlock_common::progress::Progress;
+use airlock_common::refusal::Refusal;
 use airlock_common::{ids, text, units};
 use airlock_image::{self as builder, Builder, ROOT_FILE, Run, Tally};
 use airlock_vmm::Vmm;
@@ -39,6 +40,8 @@ pub struct ImageBuild {
     pub request: BuildRequest,
     pub progress: Progress,
     pub kernel: OnceCell<Kernel>,
+    /// The template that an SDK's build has started from.
+    pub parent: OnceCell<TemplateRecord>,
     /// The builder passes on only the text of an error that it was given, so the rest waits here.
     pub failure: Cell<Option<Error>>,
 }
@@ -55,7 +58,14 @@ impl ImageBuild {
         builder::set_registries(&mut builder, registries::settings(home, &self.config.registry)?);
         let (rootfs, source) = match &request.source {
             Source::Image(reference) => (builder.image(reference), reference),
-            Source::Recipe(recipe, inputs) => (builder.recipe(recipe, inputs), &recipe.name),
+            Source::Recipe(recipe, inputs) => {
+                let built =
+                    builder.recipe(recipe, inputs).or_else(|error| match self.fallback_after(&error) {
+                        Some(fallback) => builder.recipe(fallback, inputs),
+                        None => Err(error),
+                    });
+                (built, &recipe.name)
+            }
         };
         let rootfs = rootfs.map_err(|error| self.after_builder(error))?;
         let kernel = self.kernel()?;
@@ -81,12 +91,12 @@ impl ImageBuild {
             ready: request.ready.clone(),
             timeout_ms: units::millis(request.timeout.unwrap_or(DEFAULT_READY_TIMEOUT)),
             egress: request.egress.clone(),
-            restarts: false,
+            ..WarmStart::default()
         };
         let ready = if request.init { INIT_IS_READY } else { "" };
         let replaced =
             self.catalog.find(&request.owner, &request.name)?.filter(|old| !is_built_in_record(old));
-        let template = TemplateRecord {
+        let mut template = TemplateRecord {
             id: replaced.map_or_else(ids::new, |old| old.id),
             owner: request.owner.clone(),
             name: request.name.clone(),
@@ -98,9 +108,21 @@ impl ImageBuild {
             warm: Some(warm).filter(|warm| request.init || !(warm.start.is_empty() && warm.ready.is_empty())),
             startup: Startup { init: request.init, ready: ready.into() },
             build: String::new(),
+            build_env: None,
             cache_files: builder.cache_files(),
         };
+        if let Some(sdk) = &request.sdk {
+            sdk.finish(&mut template, self.parent.get(), self.config.e2b.drop_build_variables);
+        }
         Ok((template, builder.tally()))
+    }
+
+    fn fallback_after(&self, error: &builder::Error) -> Option<&builder::Recipe> {
+        let fallback = self.request.sdk.as_ref()?.fallback.as_ref()?;
+        let may_go_on =
+            matches!(error, builder::Error::Line { line: 0, .. }) && !self.progress.is_cancelled();
+        // Only a step that ran leaves a failure here. An image that can't be pulled is not tried twice.
+        may_go_on.then(|| self.failure.take())?.map(|_| fallback)
     }
 
     /// The kernel is fetched only when needed, so that a mistake in the request is found first.
@@ -136,8 +158,18 @@ impl ImageBuild {
 
     fn base_template(&self, name: &str) -> Result<Option<TemplateRecord>> {
         let runtime = Handle::current();
-        let found = match BuiltIn::named(name).filter(|_| is_reserved(name)) {
-            Some(built_in) => Some(runtime.block_on(self.catalog.built_in(built_in, self.debian()))?),
+        let built_in = |wanted| runtime.block_on(self.catalog.built_in(wanted, self.debian()));
+        let parent = self.request.sdk.as_ref().and_then(|sdk| sdk.parent.as_deref());
+        let found = match (parent, BuiltIn::named(name).filter(|_| is_reserved(name))) {
+            (Some(parent), _) => {
+                let found = match (self.catalog.find(&self.request.owner, parent)?, BuiltIn::named(parent)) {
+                    (Some(found), _) => found,
+                    (None, Some(wanted)) => built_in(wanted)?,
+                    (None, None) => return Err(Refusal::NoTemplate(parent.into()).into_error()),
+                };
+                Some(self.parent.get_or_init(|| found).clone())
+            }
+            (None, Some(wanted)) => Some(built_in(wanted)?),
             // Building `python` from `python` means the image, and not the last build.
             _ if name == self.request.name => None,
             // `FROM docker` means the image too, since Dockerfiles had it before Airlock did.
@@ -164,7 +196,10 @@ impl builder::Host for ImageBuild {
         Ok(found.map(|template| builder::Template {
             root: image::root(&self.vms.home, &template.image),
             id: template.image,
-            config: template.config,
+            config: builder::Config {
+                env: template.build_env.unwrap_or_else(|| template.config.env.clone()),
+                ..template.config
+            },
         }))
     }
 

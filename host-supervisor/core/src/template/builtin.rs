@@ -4,7 +4,6 @@
 use airlock_common::error::{Context, Result};
 use airlock_common::units::{self, GIB};
 use airlock_common::{OPERATOR, ids};
-use airlock_egress::Rules;
 use airlock_image::{self as builder, BASE_RECIPE};
 use airlock_vmm::Size;
 
@@ -84,13 +83,12 @@ impl BuiltIn {
             ..TemplateRecord::default()
         };
         let warm = |start: &str, ready: &str, restarts| {
-            let egress = Rules::default();
             Some(WarmStart {
                 start: start.into(),
                 ready: ready.into(),
                 timeout_ms: READY_TIMEOUT_MS,
-                egress,
                 restarts,
+                ..WarmStart::default()
             })
         };
         match self {

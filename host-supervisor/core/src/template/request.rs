@@ -8,6 +8,8 @@ use airlock_egress::Rules;
 use airlock_image::{Inputs, Recipe};
 use airlock_vmm::Size;
 
+use super::sdk::SdkBuild;
+
 pub enum Source {
     Image(String),
     Recipe(Recipe, Inputs),
@@ -27,6 +29,7 @@ pub struct BuildRequest {
     pub disk_is_minimum: bool,
     /// The rules for its steps and its start command.
     pub egress: Rules,
+    pub sdk: Option<SdkBuild>,
     pub init: bool,
     pub start: String,
     pub ready: String,
@@ -47,6 +50,7 @@ impl BuildRequest {
             size: Size::default(),
             disk_is_minimum: false,
             egress: Rules::default(),
+            sdk: None,
             init: false,
             start: String::new(),
             ready: String::new(),

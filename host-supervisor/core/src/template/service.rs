@@ -137,7 +137,7 @@ impl Templates {
     ) -> BoxFuture<'a, Result<(TemplateRecord, Tally)>> {
         Box::pin(async move {
             let config = Config::load(&self.vms.home)?;
-            let machine = request.size.machine()?;
+            request.size.machine()?;
             let egress = self.vms.gateway.prepare(&request.owner, request.egress.clone())?;
             let request = BuildRequest { egress, ..request };
             let vmm = self.vms.launcher.vmm(request.backend, &config, progress).await?;
@@ -153,11 +153,12 @@ impl Templates {
                 request,
                 progress: progress.clone(),
                 kernel: Default::default(),
+                parent: Default::default(),
                 failure: Default::default(),
             };
             let (template, tally) = blocking(move || image.build()).await?;
             if boot {
-                self.boots.get_or_boot(&vmm, &template, machine, &progress).await?;
+                self.boots.get_or_boot(&vmm, &template, template.size.machine()?, &progress).await?;
             }
             let _upload = match self.storage.as_ref().filter(|_| template.owner != OPERATOR) {
                 Some(storage) => {

@@ -11,6 +11,7 @@ use tokio::time::sleep;
 
 use super::build_vm::BuildVm;
 use super::output::Output;
+use super::sdk::in_login_shell;
 use crate::records::{TemplateRecord, WarmStart, apply_config};
 
 /// How long a start command is given when nothing says that it is ready.
@@ -23,49 +24,48 @@ pub async fn warm_up(
     warm: &WarmStart,
     progress: &Progress,
 ) -> Result<()> {
-    let spawn = async |script: &str, kind: fn(Command) -> work::Kind| {
-        let argv = ["/bin/sh", "-c", script].map(Vec::from).into();
-        let env = warm.egress.placeholders().map(String::into_bytes).collect();
-        let mut command = Command { argv, env, ..Command::default() };
-        apply_config(&template.config, &mut command);
-        vm.live.guest.start(kind(command)).await
-    };
+    let guest = &vm.live.guest;
     let mut output = Output::new(progress.clone());
     let mut last_failure = None;
-    let mut until_success = async |script: &str| loop {
-        let mut check = spawn(script, work::Kind::Command).await.context("--ready")?;
+    let mut until_success = async |command: Command| loop {
+        let mut check = guest.start(work::Kind::Command(command.clone())).await.context("--ready")?;
         match Output::new(Progress::silent()).follow(&mut check, "--ready").await {
             Ok(()) => return check.leave().await,
             Err(error) => last_failure = Some(error),
         }
         sleep(CHECK_INTERVAL).await;
     };
+    let in_order: Vec<&WarmStart> = warm.service.as_deref().into_iter().chain([warm]).collect();
     let warming = async {
         if template.startup.init {
             check_init(vm).await?;
-            until_success(&template.startup.ready).await?;
+            until_success(command(template, warm, &template.startup.ready)).await?;
             check_init(vm).await?;
         }
-        let kind = if warm.restarts { work::Kind::Service } else { work::Kind::Command };
-        let mut start = spawn(&warm.start, kind).await.context("--start")?;
-        let mut ready = std::pin::pin!(async {
-            if warm.ready.is_empty() {
-                sleep(UNCHECKED_START).await;
-                return Ok(());
-            }
-            until_success(&warm.ready).await
-        });
-        tokio::select! {
-            outcome = &mut ready => outcome?,
-            // It may have put its server in the background.
-            outcome = output.follow(&mut start, "--start") => {
-                outcome?;
-                if !warm.ready.is_empty() {
-                    ready.await?;
+        for warm in in_order {
+            let kind = if warm.restarts { work::Kind::Service } else { work::Kind::Command };
+            let mut start =
+                guest.start(kind(command(template, warm, &warm.start))).await.context("--start")?;
+            let mut ready = std::pin::pin!(async {
+                if warm.ready.is_empty() {
+                    sleep(UNCHECKED_START).await;
+                    return Ok(());
+                }
+                until_success(command(template, warm, &warm.ready)).await
+            });
+            tokio::select! {
+                outcome = &mut ready => outcome?,
+                // It may have put its server in the background.
+                outcome = output.follow(&mut start, "--start") => {
+                    outcome?;
+                    if !warm.ready.is_empty() {
+                        ready.await?;
+                    }
                 }
             }
+            start.leave().await?;
         }
-        start.leave().await
+        Ok(())
     };
     let limit = Duration::from_millis(warm.timeout_ms);
     vm.run_within(limit, progress, warming).await?.ok_or_else(|| {
@@ -77,6 +77,22 @@ pub async fn warm_up(
             late.with_suffix(format_args!("\n{why}")).with_refusals(why.refusals().to_vec())
         })
     })
+}
+
+fn command(template: &TemplateRecord, warm: &WarmStart, script: &str) -> Command {
+    let argv = if warm.login_shell {
+        in_login_shell(script)
+    } else {
+        ["/bin/sh", "-c", script].map(String::from).into()
+    };
+    let argv = argv.into_iter().map(String::into_bytes).collect();
+    let env = warm.egress.placeholders().map(String::into_bytes).collect();
+    let mut command = Command { argv, env, ..Command::default() };
+    let mut context = warm.context.as_ref().unwrap_or(&template.config).clone();
+    // An inherited command also sees the variables that every process of its sandbox has.
+    context.env = template.config.env.clone().into_iter().chain(context.env).collect();
+    apply_config(&context, &mut command);
+    command
 }
 
 async fn check_init(vm: &BuildVm) -> Result<()> {

@@ -16,13 +16,17 @@ use super::build_jobs::{BuildJob, StartRefusal};
 use super::scope::Tenant;
 use crate::admission;
 use crate::records::TemplateRecord;
-use crate::template::{BuildRequest, Source};
+use crate::template::{BuildRequest, SdkBuild, Source};
+
+/// Builds may also reach what the operator lists in this profile, since `*` covers no private mirror.
+const BUILDS_PROFILE: &str = "e2b-builds";
 
 /// Puts the files that the recipe copies into an empty folder. It may block.
 type FillContext = Box<dyn FnOnce(&Path) -> Result<()> + Send>;
 
 pub struct BuildSpec {
     pub recipe: Recipe,
+    pub sdk: SdkBuild,
     pub fill_context: FillContext,
     pub no_cache: bool,
     /// The text of a Docker config.
@@ -75,13 +79,16 @@ impl Tenant {
             args: Default::default(),
             target: None,
         };
+        let mut allow = self.config()?.egress.profiles.remove(BUILDS_PROFILE).unwrap_or_default();
+        allow.push("*:*".into());
         let request = BuildRequest {
             source: Source::Recipe(spec.recipe, inputs),
             docker_config: spec.login.map(|_| docker_config),
             backend: Some(spec.backend),
             size: job.size,
             disk_is_minimum: true,
-            egress: Rules { allow: vec!["*:*".into()], ..Rules::default() },
+            egress: Rules { allow, ..Rules::default() },
+            sdk: Some(spec.sdk),
             start: spec.start,
             ready: spec.ready,
             ..BuildRequest::of_image(&self.owner, &format!("build-{}", job.id))

@@ -39,6 +39,7 @@ pub fn build(request: host::BuildTemplateRequest) -> Result<BuildRequest> {
         size: Size { cpus: request.cpus, memory_bytes: request.memory_bytes, disk_bytes: request.disk_bytes },
         disk_is_minimum: false,
         egress: super::egress::rules(request.egress),
+        sdk: None,
         init: request.init,
         start: request.start,
         ready: request.ready,

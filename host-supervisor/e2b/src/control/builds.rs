@@ -89,8 +89,10 @@ pub async fn start(
     plan.unknown.refuse()?;
     tenant.check_config()?;
     let owner = tenant.clone();
+    let (recipe, sdk) = plan.recipe(&tenant)?;
     let spec = BuildSpec {
-        recipe: plan.recipe(&tenant)?,
+        recipe,
+        sdk,
         login: plan.docker_config()?,
         no_cache: plan.skips_cache(),
         backend: server.backend,
