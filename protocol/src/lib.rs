@@ -44,6 +44,8 @@ pub const CONTROL_PORT: u32 = 1;
 pub const TRANSPORT_PARAMETER: &str = "airlock_transport";
 /// This kernel parameter tells the agent that it runs a build's step, and so must add no files to the image.
 pub const STEP_PARAMETER: &str = "airlock_step";
+/// The file system of a build step's mount has the file or folder to be mounted under this name.
+pub const MOUNT_ENTRY: &str = "entry";
 /// This is the job id of an image's own init.
 pub const INIT_JOB: &str = "init";
 /// A guest has the gateway's CA in this file.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use crate::{Config, Error};
+use crate::{Config, Error, RunOptions};
 
 /// What a build needs of its caller. Texts that it is given are safe to print.
 pub trait Host {
@@ -17,8 +17,23 @@ pub trait Host {
     fn template(&self, name: &str) -> Result<Option<Template>, Error>;
 
     /// Runs a command in a sandbox of the image `root`, and writes what it changed as an OCI layer.
-    /// The sandbox must be gone when this returns.
+    /// The image changes once this returns, so the sandbox must have no more use for it.
     fn run(&self, command: &Run, root: &Path, layer: &mut dyn Write) -> Result<(), Error>;
+
+    /// Does what [`Host::run`] does, with the flags of a `RUN`. No mount is in the layer.
+    #[doc(hidden)]
+    fn run_with(
+        &self,
+        command: &Run,
+        options: &RunOptions,
+        root: &Path,
+        layer: &mut dyn Write,
+    ) -> Result<(), Error> {
+        if !options.is_empty() {
+            return Err(Error::Host("this host can't run a step with --mount or --network=none".into()));
+        }
+        self.run(command, root, layer)
+    }
 }
 
 /// A root image that an earlier build wrote.
@@ -29,7 +44,7 @@ pub struct Template {
     pub config: Config,
 }
 
-/// All that a `RUN` depends on, besides its root.
+/// All that a `RUN` depends on, besides its root and its flags.
 #[derive(serde::Serialize)]
 pub struct Run {
     pub argv: Vec<String>,

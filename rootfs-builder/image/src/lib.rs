@@ -21,6 +21,7 @@ mod initramfs;
 mod interpreter;
 mod kernel;
 mod limits;
+mod mount;
 mod oci;
 pub mod recipe;
 mod region;
@@ -41,6 +42,7 @@ pub use initramfs::write_initramfs;
 pub use interpreter::{build_interpreter, interpreter_recipe};
 pub use kernel::copy_kernel;
 pub use oci::{RegistrySettings, Sources, registry_of};
+pub use mount::{CacheMount, Mount, MountFiles, MountKind, RunOptions, SecretMount};
 pub use recipe::Recipe;
 pub use tools::missing_tools;
 

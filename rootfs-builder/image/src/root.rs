@@ -1,10 +1,11 @@
 //! A root file system that is being built: a tree, and the image that holds its files' contents.
 
+use std::collections::HashMap;
 use std::io::Read;
 use std::path::Path;
 
 use crate::archive::{self, Form};
-use crate::tree::{Extent, Files, Kind, Meta, Node, Store, Tree};
+use crate::tree::{Extent, Files, Kind, Meta, Node, NodeId, Store, Tree, join};
 use crate::{Error, erofs};
 
 pub(crate) struct Root {
@@ -40,6 +41,31 @@ impl Root {
     ) -> Result<(), Error> {
         let kind = Kind::File(self.image.store(contents, size)?);
         self.tree.insert(path, Node { meta: Meta { permissions: 0o644, ..Meta::default() }, kind })?;
+        self.image.flush()
+    }
+
+    /// Copies the node `source` of `files` to `path`, with all that is under it.
+    pub(crate) fn graft(&mut self, path: &[u8], files: &dyn Files, source: NodeId) -> Result<(), Error> {
+        let tree = files.tree();
+        let under = tree.descendants(source).map(|(name, id)| (join(path, &name), id));
+        let mut first_names = HashMap::<NodeId, Vec<u8>>::new();
+        for (path, id) in [(path.to_vec(), source)].into_iter().chain(under) {
+            if let Some(first) = first_names.get(&id) {
+                self.tree.link(&path, first)?;
+                continue;
+            }
+            let node = tree.node(id);
+            let kind = match &node.kind {
+                Kind::Dir(_) => Kind::Dir(Default::default()),
+                Kind::File(extent) => Kind::File(self.image.store(&mut files.open(*extent)?, extent.size)?),
+                Kind::Symlink(target) => Kind::Symlink(target.clone()),
+                &Kind::Char { major, minor } => Kind::Char { major, minor },
+                &Kind::Block { major, minor } => Kind::Block { major, minor },
+                Kind::Fifo => Kind::Fifo,
+            };
+            self.tree.insert(&path, Node { meta: node.meta.clone(), kind })?;
+            first_names.insert(id, path);
+        }
         self.image.flush()
     }
 

@@ -1,5 +1,6 @@
 //! What a build is asked to make.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -30,6 +31,8 @@ pub struct BuildRequest {
     /// The rules for its steps and its start command.
     pub egress: Rules,
     pub sdk: Option<SdkBuild>,
+    /// The values for `RUN --mount=type=secret`, by id.
+    pub build_secrets: BTreeMap<String, Vec<u8>>,
     pub init: bool,
     pub start: String,
     pub ready: String,
@@ -51,6 +54,7 @@ impl BuildRequest {
             disk_is_minimum: false,
             egress: Rules::default(),
             sdk: None,
+            build_secrets: BTreeMap::new(),
             init: false,
             start: String::new(),
             ready: String::new(),

@@ -40,6 +40,7 @@ pub fn build(request: host::BuildTemplateRequest) -> Result<BuildRequest> {
         disk_is_minimum: false,
         egress: super::egress::rules(request.egress),
         sdk: None,
+        build_secrets: Default::default(),
         init: request.init,
         start: request.start,
         ready: request.ready,
