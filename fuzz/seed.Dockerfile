@@ -23,3 +23,9 @@ EXPOSE 80/tcp
 HEALTHCHECK --interval=1s CMD true
 ENTRYPOINT ["a"]
 CMD b
+RUN --network=none --mount=type=cache,target=/c,sharing=locked --mount='"src=a,b",dst=${A%%.*},rw' \
+    --mount=type=secret,id=k,env=K,required --mount=type=tmpfs,target=/t,size=1.5m true
+COPY --parents --exclude=*.md --chmod=u+rX,go= a/./**/b /${A//a/b}
+ADD --checksum=$B --unpack=false https://example.com/a /
+ONBUILD RUN cat <<END
+END

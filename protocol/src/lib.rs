@@ -60,6 +60,8 @@ pub const OLD_DISK: &str =
 pub const WINDOW: usize = 1 << 20;
 /// One `Input` or `Output` carries at most this much data.
 pub const CHUNK: usize = 256 << 10;
+/// The largest value that `RUN --mount=type=secret` takes, as in Docker.
+pub const MAX_BUILD_SECRET: usize = 500 << 10;
 /// HTTP/2's connection window is so large that stalled streams never use it up.
 pub const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// HTTP/2's stream window is large enough that a full [`WINDOW`] never waits on it.

@@ -7,7 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use airlock_rootfs_builder::{self as builder, Builder, Error, Host, Inputs, Recipe, Run, Sources, Template};
+use airlock_image::Dockerfile;
+use airlock_rootfs_builder::{self as builder, Builder, Error, Host, Inputs, Run, Sources, Template};
 use clap::Parser;
 
 /// Write a kernel, an initramfs with Airlock's agent, and a root image into a folder.
@@ -87,8 +88,8 @@ fn build(args: Args) -> Result<(), Box<dyn StdError>> {
     let rootfs = match (args.image, args.context) {
         (Some(reference), _) => Some(builder.image(&reference)?),
         (None, Some(context)) => {
-            let recipe = Recipe::read(&args.file.unwrap_or(context.join("Dockerfile")))?;
-            Some(builder.recipe(&recipe, &Inputs { context, ..Inputs::default() })?)
+            let dockerfile = Dockerfile::read(&args.file.unwrap_or(context.join("Dockerfile")))?;
+            Some(builder.dockerfile(&dockerfile, &Inputs { context, ..Inputs::default() })?)
         }
         (None, None) => None,
     };

@@ -2,6 +2,7 @@
 
 mod agent;
 mod args;
+mod build_secret;
 mod client;
 mod copy;
 mod dispatch;

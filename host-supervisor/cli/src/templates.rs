@@ -14,6 +14,7 @@ use airlock_protocol::host::{self, BuildTemplateRequest, TemplateRef, step};
 use clap::{ArgGroup, Args, Subcommand};
 use serde_json::{Value, json};
 
+use crate::build_secret::{self, BuildSecret};
 use crate::client::{connect, for_each};
 use crate::egress_flags::EgressFlags;
 use crate::flags::{Format, KeyValue, SizeFlags, backend_name, parse_variable};
@@ -55,6 +56,10 @@ pub struct BuildFlags {
     /// Set an ARG. A bare NAME takes its value from here
     #[arg(long, conflicts_with = "image", value_name = "NAME=VALUE", value_parser = parse_variable)]
     build_arg: Vec<KeyValue>,
+    /// A value for RUN --mount=type=secret: id=NAME,src=FILE or id=NAME,env=VARIABLE. Unlike a --secret, it enters
+    /// the step's VM
+    #[arg(long, conflicts_with = "image", value_name = "id=NAME,...", value_parser = BuildSecret::parse)]
+    build_secret: Vec<BuildSecret>,
     /// The stage to end with [default: the last]
     #[arg(long, conflicts_with = "image", value_name = "STAGE")]
     target: Option<String>,
@@ -70,7 +75,7 @@ pub struct BuildFlags {
     /// A shell command that is tried until it succeeds, and then the snapshot is taken
     #[arg(long, value_name = "CMD")]
     ready: Option<String>,
-    /// The limit for each RUN [default: 1h], and for getting ready [default: 5m]
+    /// The limit for each RUN or download [default: 1h], and for getting ready [default: 5m]
     #[arg(long, value_name = "TIME", value_parser = units::parse_time)]
     timeout: Option<Duration>,
     /// A kernel that needs no modules, or a folder from airlock-rootfs [default: Debian's]
@@ -80,7 +85,7 @@ pub struct BuildFlags {
     format: Format,
     #[command(flatten, next_help_heading = "The size of RUN's VMs, and the default of its sandboxes")]
     size: SizeFlags,
-    #[command(flatten, next_help_heading = "What RUN and --start may reach")]
+    #[command(flatten, next_help_heading = "What RUN, ADD and --start may reach")]
     egress: EgressFlags,
 }
 
@@ -108,6 +113,7 @@ async fn build(flags: BuildFlags, backend: Option<BackendChoice>) -> Result<()> 
         context: absolute(flags.context)?,
         dockerfile: absolute(flags.file)?,
         args: flags.build_arg.into_iter().collect(),
+        build_secrets: build_secret::read_all(&flags.build_secret)?,
         target: flags.target.unwrap_or_default(),
         no_cache: flags.no_cache,
         init: flags.init,
@@ -135,7 +141,7 @@ async fn build(flags: BuildFlags, backend: Option<BackendChoice>) -> Result<()> 
 }
 
 pub async fn run_build(client: &Client, request: BuildTemplateRequest) -> Result<host::Template> {
-    let level = request.init.then_some(2);
+    let level = (request.init || !request.build_secrets.is_empty()).then_some(2);
     let mut steps = reply_of(client.api().build_template(api_level::request(request, level)).await)?;
     match client.next_result(&mut steps).await? {
         Some(step::Kind::Template(built)) => Ok(built),

@@ -30,6 +30,9 @@ pub struct TemplateRecord {
     /// The image's reference, or the Dockerfile's name.
     pub source: String,
     pub config: ImageConfig,
+    /// Its `ONBUILD` instructions.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub triggers: Vec<String>,
     /// The default size of its sandboxes.
     pub size: Size,
     pub warm: Option<WarmStart>,

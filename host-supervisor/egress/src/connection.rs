@@ -75,7 +75,8 @@ pub async fn serve(session: Arc<Session>, incoming: IncomingConnection) {
     incoming.accept(traffic, relay).await;
 }
 
-async fn open(session: &Arc<Session>, to: Destination) -> Result<(Flow, Upstream), Box<Entry>> {
+/// Checks a connection and dials its server. An error is the entry to log.
+pub async fn open(session: &Arc<Session>, to: Destination) -> Result<(Flow, Upstream), Box<Entry>> {
     let entry = Entry { needs: to.to_string(), ..Entry::about("connect", &to) };
     let mut effective = session.egress.effective_policy();
     if effective.policy.ask {

@@ -11,6 +11,7 @@ mod ca;
 mod connection;
 mod dial;
 mod dns;
+mod download;
 mod effective_policy;
 mod egress;
 mod flow;
@@ -36,6 +37,7 @@ mod suggest;
 mod tcp;
 mod upstream;
 
+pub use self::download::download;
 pub use self::egress::{Egress, RequestHook};
 pub use self::gateway::Gateway;
 pub use self::network::Network;

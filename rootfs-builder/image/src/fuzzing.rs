@@ -5,14 +5,17 @@ use std::sync::LazyLock;
 use airlock_protocol::archive::layer::{Body, Meta, Writer};
 
 use crate::archive::Form;
+use crate::build::Mode;
 use crate::context::patterns::Ignore;
 use crate::recipe::{self, Word};
 use crate::root::Root;
 
-/// Parses the data as a Dockerfile, an ignore file, a word, an image's reference and a kernel's files.
+/// Parses the data as a Dockerfile, a mode, an ignore file, a word, an image's reference and a kernel's files.
 pub fn texts(data: &[u8]) {
     let text = recipe::text::decode(data);
-    let _ = recipe::parse::recipe("Dockerfile", &text);
+    let _ = recipe::parse::dockerfile("Dockerfile", &text);
+    let _ = recipe::parse::trigger(&text, 1);
+    let _ = Mode::parse(&text).map(|mode| mode.apply(0o644, false));
     // Compiling long patterns would take nearly all of the run.
     let _ = (text.len() < 64).then(|| Ignore::parse(&text));
     let _ = Word::parse_text(&text)

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use crate::{Config, Error, RunOptions};
 
@@ -33,6 +34,18 @@ pub trait Host {
             return Err(Error::Host("this host can't run a step with --mount or --network=none".into()));
         }
         self.run(command, root, layer)
+    }
+
+    /// Writes the file at `url` for an `ADD`, and returns when it was last modified.
+    #[doc(hidden)]
+    fn download(&self, _url: &str, _file: &mut dyn Write) -> Result<Option<SystemTime>, Error> {
+        Err(Error::Host("ADD of a URL needs the gateway; use `airlock template build`".into()))
+    }
+
+    /// Returns the `ONBUILD` instructions of a template that [`Host::template`] found.
+    #[doc(hidden)]
+    fn triggers(&self, _template: &str) -> Result<Vec<String>, Error> {
+        Ok(Vec::new())
     }
 }
 

@@ -41,9 +41,10 @@ pub use host::{Host, Run, Template};
 pub use initramfs::write_initramfs;
 pub use interpreter::{build_interpreter, interpreter_recipe};
 pub use kernel::copy_kernel;
-pub use oci::{RegistrySettings, Sources, registry_of};
 pub use mount::{CacheMount, Mount, MountFiles, MountKind, RunOptions, SecretMount};
+pub use oci::{RegistrySettings, Sources, registry_of};
 pub use recipe::Recipe;
+pub use recipe::dockerfile::Dockerfile;
 pub use tools::missing_tools;
 
 /// The kernel, as an ELF file.

@@ -4,14 +4,14 @@ use std::cell::{Cell, OnceCell};
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use airlock_common::config::Config;
 use airlock_common::error::{Context, Error, Result};
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_common::{ids, text, units};
-use airlock_image::{self as builder, Builder, ROOT_FILE, Run, Tally};
+use airlock_image::{self as builder, Builder, Dockerfile, ROOT_FILE, Recipe, Run, Tally};
 use airlock_vmm::Vmm;
 use tokio::runtime::Handle;
 
@@ -20,6 +20,7 @@ use super::builtin::{BuiltIn, is_built_in_record, is_reserved};
 use super::cache::cache_folder;
 use super::catalog::Catalog;
 use super::debian::DebianBuilder;
+use super::download::download;
 use super::kernel::Kernel;
 use super::registries;
 use super::request::{BuildRequest, Source};
@@ -59,17 +60,21 @@ impl ImageBuild {
         let (rootfs, source) = match &request.source {
             Source::Image(reference) => (builder.image(reference), reference),
             Source::Recipe(recipe, inputs) => {
-                let built =
-                    builder.recipe(recipe, inputs).or_else(|error| match self.fallback_after(&error) {
-                        Some(fallback) => builder.recipe(fallback, inputs),
-                        None => Err(error),
-                    });
+                let follow = |recipe: &Recipe| {
+                    builder.dockerfile(&Dockerfile::without_triggers(recipe.clone()), inputs)
+                };
+                let built = follow(recipe).or_else(|error| match self.fallback_after(&error) {
+                    Some(fallback) => follow(fallback),
+                    None => Err(error),
+                });
                 (built, &recipe.name)
             }
+            Source::Dockerfile(file, inputs) => (builder.dockerfile(file, inputs), &file.recipe.name),
         };
         let rootfs = rootfs.map_err(|error| self.after_builder(error))?;
         let kernel = self.kernel()?;
         let config = rootfs.config.clone();
+        let triggers = rootfs.triggers.clone();
         let recipe = format!("{} {} with modules", rootfs.id(), kernel.id);
         let image = match image::find_by_recipe(home, &recipe) {
             Some(image) => image,
@@ -104,6 +109,7 @@ impl ImageBuild {
             created_ms: units::now_ms(),
             source: text::line(source.as_bytes()),
             config,
+            triggers,
             size: request.size,
             warm: Some(warm).filter(|warm| request.init || !(warm.start.is_empty() && warm.ready.is_empty())),
             startup: Startup { init: request.init, ready: ready.into() },
@@ -189,6 +195,16 @@ impl builder::Host for ImageBuild {
 
     fn stopped(&self) -> bool {
         self.progress.is_cancelled()
+    }
+
+    fn download(&self, url: &str, file: &mut dyn Write) -> Result<Option<SystemTime>, builder::Error> {
+        let downloading = download(&self.vms, &self.request, &self.progress, url, file);
+        Handle::current().block_on(downloading).map_err(|error| self.to_builder(error))
+    }
+
+    fn triggers(&self, name: &str) -> Result<Vec<String>, builder::Error> {
+        let found = self.catalog.find(&self.request.owner, name).map_err(|error| self.to_builder(error))?;
+        Ok(found.map(|template| template.triggers).unwrap_or_default())
     }
 
     fn template(&self, name: &str) -> Result<Option<builder::Template>, builder::Error> {

@@ -7,6 +7,7 @@ mod builtin;
 mod cache;
 mod catalog;
 mod debian;
+mod download;
 mod kernel;
 mod output;
 mod registries;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use airlock_common::config::BackendChoice;
 use airlock_egress::Rules;
-use airlock_image::{Inputs, Recipe};
+use airlock_image::{Dockerfile, Inputs, Recipe};
 use airlock_vmm::Size;
 
 use super::sdk::SdkBuild;
@@ -14,6 +14,7 @@ use super::sdk::SdkBuild;
 pub enum Source {
     Image(String),
     Recipe(Recipe, Inputs),
+    Dockerfile(Dockerfile, Inputs),
 }
 
 /// Its paths are opened as they are, so they must be the supervisor's own or the operator's.

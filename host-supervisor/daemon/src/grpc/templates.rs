@@ -8,21 +8,28 @@ use airlock_common::home::{Folder, Home};
 use airlock_core::image::from_builder;
 use airlock_core::records::TemplateRecord;
 use airlock_core::template::{BuildRequest, Source};
-use airlock_image::{Inputs, Recipe, Tally};
-use airlock_protocol::host;
+use airlock_image::{Dockerfile, Inputs, Tally};
+use airlock_protocol::{MAX_BUILD_SECRET, host};
 use airlock_vmm::Size;
 
 use super::convert::path;
 
 /// Reads the Dockerfile, so it waits on the disk.
 pub fn build(request: host::BuildTemplateRequest) -> Result<BuildRequest> {
+    if request.build_secrets.iter().any(|(id, value)| id.is_empty() || value.len() > MAX_BUILD_SECRET) {
+        return Err(error!(
+            Invalid,
+            "a build secret needs an id, and takes up to {} KiB",
+            MAX_BUILD_SECRET >> 10
+        ));
+    }
     let source = match (path(&request.context)?, request.image.is_empty()) {
         (None, false) => Source::Image(request.image),
         (Some(context), true) if context.is_dir() => {
             let dockerfile = path(&request.dockerfile)?.unwrap_or_else(|| context.join("Dockerfile"));
             let target = Some(request.target).filter(|target| !target.is_empty());
             let inputs = Inputs { context, args: request.args, target, no_cache: request.no_cache };
-            Source::Recipe(Recipe::read(&dockerfile).map_err(from_builder)?, inputs)
+            Source::Dockerfile(Dockerfile::read(&dockerfile).map_err(from_builder)?, inputs)
         }
         (Some(context), true) => {
             return Err(error!(Invalid, "{context:?} is not a folder; give a build context, or --image REF"));
@@ -40,7 +47,7 @@ pub fn build(request: host::BuildTemplateRequest) -> Result<BuildRequest> {
         disk_is_minimum: false,
         egress: super::egress::rules(request.egress),
         sdk: None,
-        build_secrets: Default::default(),
+        build_secrets: request.build_secrets,
         init: request.init,
         start: request.start,
         ready: request.ready,

@@ -34,7 +34,8 @@ const MAX_LOGGED_BYTES: usize = 256;
 pub struct Exchange {
     pub flow: Arc<Flow>,
     pub sender: Result<Sender, String>,
-    pub guest_socket: Arc<Socket>,
+    /// The host's own downloads have none.
+    pub guest_socket: Option<Arc<Socket>>,
     pub protocol: Protocol,
     pub upgrade: Mutex<Option<Upgrade>>,
     pub pattern_cache: Mutex<PatternCache>,
@@ -178,12 +179,14 @@ impl Exchange {
         guard: &mut RequestGuard,
     ) -> Result<Option<Sender>, ForwardError> {
         let Flow { session, to, resolved, .. } = &*self.flow;
-        let Some(hook) = session.egress.request_hook() else { return Ok(None) };
+        let (Some(hook), Some(guest)) = (session.egress.request_hook(), &self.guest_socket) else {
+            return Ok(None);
+        };
         let Entry { method, host, path, .. } = &guard.entry;
         let checkpoint = hook(format!("{method} {host}{path}"));
         tokio::select! {
             () = checkpoint => {}
-            () = self.guest_socket.hung_up() => {
+            () = guest.hung_up() => {
                 return Err(fail(guard, "the guest hung up while the request waited for a checkpoint"));
             }
         }

@@ -13,4 +13,4 @@ pub mod sigv4;
 pub mod stray_placeholder;
 mod websocket;
 
-pub use self::serve::serve;
+pub use self::serve::{serve, serve_local};

@@ -20,7 +20,7 @@ use crate::http_client::{
 };
 use crate::prefixed_io::PrefixedIo;
 use crate::sniff::{Preamble, sniff};
-use crate::tcp::Stream;
+use crate::tcp::{Socket, Stream};
 use crate::upstream::Upstream;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -41,6 +41,25 @@ pub async fn serve(flow: &Arc<Flow>, guest: Stream, upstream: Upstream) -> Resul
     let guest_socket = guest.socket();
     let transports =
         timeout(HANDSHAKE_TIMEOUT, handshake(flow, guest, upstream)).await.map_err(timed_out)??;
+    serve_requests(flow, transports, Some(guest_socket)).await
+}
+
+/// Serves a client in this process, which speaks plain HTTP/1.1 whether or not `server` has TLS.
+pub async fn serve_local(
+    flow: &Arc<Flow>,
+    client: Box<dyn Io>,
+    server: Box<dyn Io>,
+    over_tls: bool,
+) -> Result<(), FlowError> {
+    serve_requests(flow, Transports { guest: client, server: Ok(server), is_http2: false, over_tls }, None)
+        .await
+}
+
+async fn serve_requests(
+    flow: &Arc<Flow>,
+    transports: Transports,
+    guest_socket: Option<Arc<Socket>>,
+) -> Result<(), FlowError> {
     let connected = match transports.server {
         Ok(server) => {
             http_client::start_http(server, transports.is_http2).await.map_err(|error| error.to_string())

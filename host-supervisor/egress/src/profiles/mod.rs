@@ -13,7 +13,8 @@ use airlock_common::home::Home;
 use reqwest::Url;
 use tokio::time::timeout;
 
-use self::probe::{Probe, destination};
+use self::probe::Probe;
+pub use self::probe::destination;
 pub use self::tools::Tool;
 use self::tools::{Index, Kind};
 use crate::policy::Target;

@@ -8,7 +8,7 @@ use super::inputs::Inputs;
 use super::rootfs::Rootfs;
 use super::{layers, stages};
 use crate::cache::Cache;
-use crate::{Error, Host, Recipe, RegistrySettings, Sources, kernel};
+use crate::{Dockerfile, Error, Host, Recipe, RegistrySettings, Sources, kernel};
 
 pub struct Builder<'a> {
     pub(super) env: BuildEnv<'a>,
@@ -36,7 +36,12 @@ impl<'a> Builder<'a> {
     }
 
     pub fn recipe(&self, recipe: &Recipe, inputs: &Inputs) -> Result<Rootfs, Error> {
-        stages::build(&self.env, recipe, inputs)
+        self.dockerfile(&Dockerfile { recipe: recipe.clone(), ..Dockerfile::default() }, inputs)
+    }
+
+    #[doc(hidden)]
+    pub fn dockerfile(&self, dockerfile: &Dockerfile, inputs: &Inputs) -> Result<Rootfs, Error> {
+        stages::build(&self.env, dockerfile, inputs)
     }
 
     /// Writes the root image. `out` must be on the file system that `scratch` is on.

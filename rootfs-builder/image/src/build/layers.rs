@@ -70,7 +70,7 @@ pub(super) fn make_workdir(env: &BuildEnv, rootfs: &mut Rootfs, for_user: bool) 
         return Ok(());
     }
     let target = rootfs.files(env)?;
-    let owner = owner::find(&user, target)?;
+    let owner = owner::find(&user, target, env.host)?;
     let digest = env.layer(|layer| {
         let mut output = LayerOutput::new(target, Writer::new(layer), Some(owner), None);
         output.make_folder(folder.as_bytes())?;

@@ -2,21 +2,21 @@
 
 use std::io::Read;
 
-use crate::Error;
-use crate::error::{At, invalid, printable};
+use crate::error::{At, printable};
 use crate::tree::{Files, Kind};
+use crate::{Error, Host};
 
 const MAX_TABLE_BYTES: u64 = 16 << 20;
 
 /// Takes `USER[:GROUP]`. With no group, a name has its own group, and a number the same number.
-pub(super) fn find(owner: &str, files: &dyn Files) -> Result<(u32, u32), Error> {
+pub(super) fn find(owner: &str, files: &dyn Files, host: &dyn Host) -> Result<(u32, u32), Error> {
     let (user, group) = owner.split_once(':').unwrap_or((owner, ""));
-    let (uid, gid) = ids(user, "/etc/passwd", files)?;
-    Ok((uid, if group.is_empty() { gid } else { ids(group, "/etc/group", files)?.0 }))
+    let (uid, gid) = ids(user, "/etc/passwd", files, host)?;
+    Ok((uid, if group.is_empty() { gid } else { ids(group, "/etc/group", files, host)?.0 }))
 }
 
 /// Returns the third and fourth fields of the row for `name`.
-fn ids(name: &str, path: &str, files: &dyn Files) -> Result<(u32, u32), Error> {
+fn ids(name: &str, path: &str, files: &dyn Files, host: &dyn Host) -> Result<(u32, u32), Error> {
     if let Some(id) = name.parse().ok().or(matches!(name, "" | "root").then_some(0)) {
         return Ok((id, id));
     }
@@ -31,7 +31,9 @@ fn ids(name: &str, path: &str, files: &dyn Files) -> Result<(u32, u32), Error> {
         Some((fields.next()??, fields.next().flatten().unwrap_or(0)))
     };
     let found = String::from_utf8_lossy(&table).lines().find_map(row);
-    found.ok_or_else(|| {
-        invalid(format!("the image's {path} has no \"{}\"; add it, or give a number", printable(name)))
-    })
+    // BuildKit does the same, and published Dockerfiles count on it.
+    Ok(found.unwrap_or_else(|| {
+        host.progress(&format!("the image's {path} has no \"{}\", so root is used instead", printable(name)));
+        (0, 0)
+    }))
 }

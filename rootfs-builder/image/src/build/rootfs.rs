@@ -17,6 +17,9 @@ const VERSION: u32 = 1;
 
 pub struct Rootfs {
     pub config: Config,
+    /// The `ONBUILD` instructions, which run in a build that starts from this root.
+    #[doc(hidden)]
+    pub triggers: Vec<String>,
     /// A hash of the base and the layers.
     id: Digest,
     base: Option<PathBuf>,
@@ -38,11 +41,12 @@ impl Rootfs {
 
     pub(super) fn empty() -> Self {
         let config = Config { workdir: "/".into(), ..Config::default() };
-        Self { config, id: Digest::of_json(&VERSION), base: None, layers: Vec::new(), unpacked: None }
+        let id = Digest::of_json(&VERSION);
+        Self { config, triggers: Vec::new(), id, base: None, layers: Vec::new(), unpacked: None }
     }
 
-    pub(super) fn from_image(Image { config, layers, .. }: Image) -> Self {
-        let mut rootfs = Self { config, ..Self::empty() };
+    pub(super) fn from_image(Image { config, layers, triggers }: Image) -> Self {
+        let mut rootfs = Self { config, triggers, ..Self::empty() };
         layers.into_iter().for_each(|layer| rootfs.push(layer));
         rootfs
     }
@@ -55,7 +59,7 @@ impl Rootfs {
         let config = self.config.clone();
         let base = self.base.clone();
         let layers = self.layers.clone();
-        Self { config, id: self.id.clone(), base, layers, unpacked: None }
+        Self { config, triggers: self.triggers.clone(), id: self.id.clone(), base, layers, unpacked: None }
     }
 
     pub(super) fn push(&mut self, layer: Layer) {

@@ -2,20 +2,22 @@
 
 use std::collections::HashMap;
 
+use super::args::{self, PLATFORM, Variables, expand};
 use super::env::BuildEnv;
 use super::inputs::Inputs;
 use super::layers;
+use super::mounts::FileSources;
 use super::rootfs::Rootfs;
-use super::steps::{CopySources, Scope, StageState, Variables, check_size};
+use super::steps::{Scope, StageState};
 use crate::context::Context;
 use crate::error::{invalid, printable};
-use crate::recipe::{Action, Word};
-use crate::{Error, Recipe, anchor_reference};
-
-const PLATFORM: &str = "linux/amd64";
+use crate::recipe::dockerfile::Extras;
+use crate::recipe::parse;
+use crate::{Dockerfile, Error, Recipe, anchor_reference};
 
 struct Stages<'a> {
     scope: Scope<'a>,
+    dockerfile: &'a Dockerfile,
     recipe: &'a Recipe,
     /// Each finished stage or image is kept with the arguments that it passes on.
     ready: HashMap<Source, (Rootfs, Variables)>,
@@ -28,11 +30,14 @@ enum Source {
     External(String),
 }
 
-pub(super) fn build(env: &BuildEnv, recipe: &Recipe, inputs: &Inputs) -> Result<Rootfs, Error> {
-    let globals = global_args(recipe, inputs)?;
+pub(super) fn build(env: &BuildEnv, dockerfile: &Dockerfile, inputs: &Inputs) -> Result<Rootfs, Error> {
+    let recipe = &dockerfile.recipe;
+    let globals = args::globals(recipe, inputs)?;
     let scope = Scope { env, inputs, globals: &globals };
-    let mut stages = Stages { scope, recipe, ready: HashMap::new(), context: None };
-    stages.warn_of_unused_args();
+    let mut stages = Stages { scope, dockerfile, recipe, ready: HashMap::new(), context: None };
+    for name in args::unused(recipe, inputs) {
+        env.host.progress(&format!("no ARG in {} is named {}", recipe.name, printable(name)));
+    }
     let target = match &inputs.target {
         Some(name) => {
             stages.named(name).ok_or_else(|| invalid(format!("no stage is named \"{}\"", printable(name))))?
@@ -42,63 +47,42 @@ pub(super) fn build(env: &BuildEnv, recipe: &Recipe, inputs: &Inputs) -> Result<
     Ok(stages.build(target)?.0)
 }
 
-/// Evaluates the predefined arguments, and those that come before the first stage.
-fn global_args(recipe: &Recipe, inputs: &Inputs) -> Result<Variables, Error> {
-    let platform = [("PLATFORM", PLATFORM), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
-    let predefined =
-        ["BUILD", "TARGET"].map(|side| platform.map(|(name, value)| (format!("{side}{name}"), value.into())));
-    let mut globals: Variables = predefined.into_iter().flatten().collect();
-    let mut declare = |(name, default): &(String, Option<Word>)| {
-        let given = inputs.args.get(name).cloned().map(Ok);
-        if let Some(value) = given.or_else(|| default.as_ref().map(|word| expand(word, &globals))) {
-            globals.insert(name.clone(), value?);
-        }
-        check_size(&globals)
-    };
-    for step in &recipe.args {
-        if let Action::Arg(args) = &step.action {
-            args.iter().try_for_each(&mut declare).map_err(recipe.error_at(step.line))?;
-        }
-    }
-    Ok(globals)
-}
-
-fn expand(word: &Word, variables: &Variables) -> Result<String, Error> {
-    word.expand(&|name| variables.get(name).map(String::as_str))
-}
-
 impl Stages<'_> {
-    fn warn_of_unused_args(&self) {
-        let steps = self.recipe.args.iter().chain(self.recipe.stages.iter().flat_map(|stage| &stage.steps));
-        let declares = |action: &Action, name: &String| matches!(action, Action::Arg(args) if args.iter().any(|arg| arg.0 == *name));
-        for name in self
-            .scope
-            .inputs
-            .args
-            .keys()
-            .filter(|name| !steps.clone().any(|step| declares(&step.action, name)))
-        {
-            self.scope
-                .env
-                .host
-                .progress(&format!("no ARG is named {}, so its value is not used", printable(name)));
-        }
-    }
-
     fn named(&self, name: &str) -> Option<usize> {
         let name = Some(name.to_lowercase());
         self.recipe.stages.iter().position(|stage| stage.name == name)
     }
 
     fn build(&mut self, index: usize) -> Result<(Rootfs, Variables), Error> {
-        let recipe = self.recipe;
-        let stage = &self.recipe.stages[index];
+        let Dockerfile { recipe, extras, .. } = self.dockerfile;
+        let stage = &recipe.stages[index];
         let (rootfs, args) = self.start(index).map_err(recipe.error_at(stage.line))?;
-        let mut state = StageState { stage: index, rootfs, args, has_cmd: false };
+        let mut state = StageState::new(index, rootfs, args);
+        self.run_triggers(&mut state, stage.line).map_err(recipe.error_at(stage.line))?;
+        let none = Extras::default();
         for step in &stage.steps {
-            state.apply(step, self.scope, self).map_err(recipe.error_at(step.line))?;
+            let extras = extras.get(&step.line).unwrap_or(&none);
+            state.apply(step, extras, self.scope, self).map_err(recipe.error_at(step.line))?;
         }
         Ok((state.rootfs, state.args))
+    }
+
+    /// Runs the `ONBUILD` steps of the stage's base. What is built on this stage doesn't inherit them.
+    fn run_triggers(&mut self, state: &mut StageState, line: usize) -> Result<(), Error> {
+        let triggers = std::mem::take(&mut state.rootfs.triggers);
+        if self.dockerfile.skips_triggers {
+            return Ok(());
+        }
+        let naming = |text: &str, cause| match cause {
+            Error::Line { .. } | Error::Stopped => cause,
+            _ => invalid(format!("its base's ONBUILD {}: {cause}", printable(text))),
+        };
+        let read = |text: &String| parse::trigger(text, line).map_err(|cause| naming(text, cause));
+        let steps: Vec<_> = triggers.iter().map(read).collect::<Result<_, _>>()?;
+        for (text, (step, extras)) in triggers.iter().zip(&steps) {
+            state.apply(step, extras, self.scope, self).map_err(|cause| naming(text, cause))?;
+        }
+        Ok(())
     }
 
     /// Returns the root and the arguments that a stage inherits from its `FROM`.
@@ -142,19 +126,18 @@ impl Stages<'_> {
         }
         let is_plain = !name.contains([':', '/', '@']);
         if let Some(template) = is_plain.then(|| self.scope.env.host.template(name)).transpose()?.flatten() {
-            return Ok(Rootfs::from_template(template));
+            let mut rootfs = Rootfs::from_template(template);
+            rootfs.triggers = self.scope.env.host.triggers(name)?;
+            return Ok(rootfs);
         }
         let image = self.scope.env.find(&anchor_reference(name, &self.scope.inputs.context))?;
-        if image.has_triggers {
-            return Err(invalid(format!("{} has ONBUILD steps, which are not supported", printable(name))));
-        }
         let mut rootfs = Rootfs::from_image(image);
         layers::make_workdir(self.scope.env, &mut rootfs, false)?;
         Ok(rootfs)
     }
 }
 
-impl CopySources for Stages<'_> {
+impl FileSources for Stages<'_> {
     fn root(&mut self, name: &str, stage: usize) -> Result<&mut Rootfs, Error> {
         let source = match self.named(name).or(name.parse().ok()) {
             Some(index) if index < stage => Source::Stage(index),

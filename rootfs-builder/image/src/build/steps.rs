@@ -1,22 +1,20 @@
 //! What each step does to the stage that is being built.
 
-use std::collections::BTreeMap;
-
-use super::copy::{CopySpec, Selection};
+use super::args::{self, Variables, check_size};
+use super::copy::{CopySpec, Download, Selection};
 use super::env::BuildEnv;
 use super::inputs::Inputs;
 use super::layers::{self, CachedStep};
+use super::mounts::{self, FileSources, MountSources};
 use super::rootfs::Rootfs;
-use crate::context::Context;
-use crate::error::{invalid, printable};
+use crate::error::printable;
+use crate::recipe::dockerfile::Extras;
 use crate::recipe::{Action, Command, Copy, Step, Word};
-use crate::tree::{Files, clean};
-use crate::{Error, Run, limits};
+use crate::tree::{Files, resolve};
+use crate::{Error, Run, RunOptions, limits};
 
 /// The guest agent gives this `PATH` to a command that has none.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-pub(super) type Variables = BTreeMap<String, String>;
 
 /// What every stage of a recipe can see.
 #[derive(Clone, Copy)]
@@ -27,33 +25,29 @@ pub(super) struct Scope<'a> {
     pub globals: &'a Variables,
 }
 
-/// Supplies the files that `COPY` reads, which may mean building an earlier stage first.
-pub(super) trait CopySources {
-    fn context(&mut self) -> Result<&Context, Error>;
-
-    /// Resolves `COPY --from=name` for the stage at index `stage`.
-    fn root(&mut self, name: &str, stage: usize) -> Result<&mut Rootfs, Error>;
-}
-
 /// A stage, with the steps so far applied.
 pub(super) struct StageState {
-    pub stage: usize,
+    stage: usize,
     pub rootfs: Rootfs,
+    /// These hide the root's variables, since of an `ENV` and an `ARG` with one name the later one counts.
     pub args: Variables,
     /// The stage set its own `CMD`. An `ENTRYPOINT` drops one that was only inherited.
-    pub has_cmd: bool,
-}
-
-pub(super) fn check_size(variables: &Variables) -> Result<(), Error> {
-    limits::SETTINGS.check(variables.iter().map(|(name, value)| (name.len() + value.len()) as u64).sum())
+    has_cmd: bool,
 }
 
 impl StageState {
+    /// A stage starts with the arguments of the stage that it is built on, but its variables come after them.
+    pub(super) fn new(stage: usize, rootfs: Rootfs, mut args: Variables) -> Self {
+        args.retain(|name, _| !rootfs.config.env.contains_key(name));
+        Self { stage, rootfs, args, has_cmd: false }
+    }
+
     pub(super) fn apply(
         &mut self,
         step: &Step,
+        extras: &Extras,
         scope: Scope,
-        sources: &mut dyn CopySources,
+        sources: &mut dyn FileSources,
     ) -> Result<(), Error> {
         let env = scope.env;
         let title = format!("line {}: {}", step.line, printable(&step.text));
@@ -62,8 +56,14 @@ impl StageState {
         }
         let cached = CachedStep { env, title: &title, no_cache: scope.inputs.no_cache };
         match &step.action {
-            Action::Run(command) => return self.run(command, &cached),
-            Action::Copy(copy) => return self.copy(copy, sources, &cached),
+            Action::Run(command) => {
+                return self.run(command, extras, args::proxies(scope.inputs), sources, &cached);
+            }
+            Action::Copy(copy) => return self.copy(copy, extras, sources, &cached),
+            Action::Nothing if extras.trigger.is_some() => {
+                self.rootfs.triggers.extend(extras.trigger.clone());
+                limits::SETTINGS.check(self.rootfs.triggers.iter().map(|text| text.len() as u64).sum())?;
+            }
             Action::Nothing => {
                 env.host.progress(&format!("{title} (no effect in a sandbox)"));
                 return Ok(());
@@ -75,6 +75,7 @@ impl StageState {
                     set.insert(self.expand(name)?, self.expand(value)?);
                     check_size(&set)?;
                 }
+                self.args.retain(|name, _| !set.contains_key(name));
                 self.rootfs.config.env.extend(set);
             }
             Action::Arg(args) => {
@@ -110,18 +111,14 @@ impl StageState {
 
     fn expand(&self, word: &Word) -> Result<String, Error> {
         word.expand(&|name| {
-            let set = self.rootfs.config.env.get(name).or(self.args.get(name));
+            let set = self.args.get(name).or(self.rootfs.config.env.get(name));
             set.map(String::as_str).or((name == "PATH").then_some(DEFAULT_PATH))
         })
     }
 
     /// Resolves `path` against the working folder.
     fn resolve_path(&self, path: &str) -> String {
-        if path.starts_with('/') {
-            clean(path)
-        } else {
-            clean(&format!("{}/{path}", self.rootfs.config.workdir))
-        }
+        resolve(&self.rootfs.config.workdir, path)
     }
 
     fn argv(&self, command: &Command) -> Vec<String> {
@@ -132,31 +129,75 @@ impl StageState {
         }
     }
 
-    fn run(&mut self, command: &Command, cached: &CachedStep) -> Result<(), Error> {
+    fn run(
+        &mut self,
+        command: &Command,
+        extras: &Extras,
+        proxies: Variables,
+        sources: &mut dyn FileSources,
+        cached: &CachedStep,
+    ) -> Result<(), Error> {
         let env = cached.env;
         let config = &self.rootfs.config;
         let run = Run {
             argv: self.argv(command),
-            env: self.args.clone().into_iter().chain(config.env.clone()).collect(),
+            env: config.env.clone().into_iter().chain(self.args.clone()).collect(),
             user: config.user.clone(),
             workdir: format!("/{}", self.resolve_path(".")),
         };
+        let mounts = extras.mounts.iter().map(|mount| mount.expand(&|word| self.expand(word)));
+        let mounts = mounts::usable(mounts.collect::<Result<_, _>>()?, &run.workdir, env)?;
+        let mut sources = MountSources { env, sources, stage: self.stage };
+        let mut digests = mounts.iter().map(|mount| sources.name(mount)).collect::<Result<Vec<_>, _>>()?;
+
+        let shortcut = layers::key(&self.rootfs, &("run from", &run, &mounts, &digests, extras.offline));
+        let has_shortcut = mounts.iter().any(mounts::reads_root);
+        if has_shortcut && cached.reuse(&mut self.rootfs, &shortcut).is_some() {
+            return Ok(());
+        }
+        for (mount, digest) in mounts.iter().zip(&mut digests).filter(|(mount, _)| mounts::reads_root(mount))
+        {
+            *digest = Some(sources.digest(mount)?);
+        }
         let make = |rootfs: &mut Rootfs| {
+            let mut options = RunOptions { no_network: extras.offline, ..RunOptions::default() };
+            for (mount, digest) in mounts.iter().zip(&digests) {
+                sources.add(mount, digest.as_ref(), &run.workdir, &mut options)?;
+            }
+            let run = Run {
+                argv: run.argv.clone(),
+                env: run.env.clone().into_iter().chain(proxies).collect(),
+                user: run.user.clone(),
+                workdir: run.workdir.clone(),
+            };
             let root = rootfs.files(env)?.seal()?;
-            env.layer(|layer| env.host.run(&run, root, layer))
+            env.layer(|layer| env.host.run_with(&run, &options, root, layer))
         };
-        cached.step(&mut self.rootfs, &("run", &run), make).map(drop)
+        let layer = if mounts.is_empty() && !extras.offline {
+            cached.step(&mut self.rootfs, &("run", &run), make)?
+        } else {
+            cached.step(&mut self.rootfs, &("run", &run, &mounts, &digests, extras.offline), make)?
+        };
+        if has_shortcut { env.cache.commit_step(&shortcut, &layer) } else { Ok(()) }
     }
 
-    fn copy(&mut self, copy: &Copy, sources: &mut dyn CopySources, cached: &CachedStep) -> Result<(), Error> {
+    fn copy(
+        &mut self,
+        copy: &Copy,
+        extras: &Extras,
+        sources: &mut dyn FileSources,
+        cached: &CachedStep,
+    ) -> Result<(), Error> {
         let env = cached.env;
-        let spec = self.spec(copy)?;
+        let spec = CopySpec::new(copy, extras, &self.rootfs.config.workdir, &|word| self.expand(word))?;
         let from = copy.from.as_ref().map(|word| self.expand(word)).transpose()?;
+        let download = |url: &String| Download::get(env, url, spec.checksum.as_ref(), !cached.no_cache);
+        let downloads = spec.urls().map(download).collect::<Result<Vec<_>, _>>()?;
         let by_content = |rootfs: &mut Rootfs, files: &dyn Files| {
-            let selection = Selection::new(&spec, files)?;
+            let selection = Selection::new(&spec, files, &downloads)?;
             cached.step(rootfs, &("copy", &spec, selection.digest()?), |rootfs| {
                 let target = rootfs.files(env)?;
-                env.layer(|layer| selection.write(target, layer, &env.scratch))
+                env.layer(|layer| selection.write(target, layer, env))
             })
         };
         let Some(from) = from else { return by_content(&mut self.rootfs, sources.context()?).map(drop) };
@@ -168,26 +209,5 @@ impl StageState {
             env.cache.commit_step(&shortcut, &by_content(&mut self.rootfs, source.files(env)?)?)?;
         }
         Ok(())
-    }
-
-    fn spec(&self, copy: &Copy) -> Result<CopySpec, Error> {
-        let optional = |word: &Option<Word>| word.as_ref().map(|word| self.expand(word)).transpose();
-        let octal = |text: String| {
-            let mode = u16::from_str_radix(&text, 8).ok().filter(|&mode| mode <= 0o7777);
-            mode.ok_or_else(|| {
-                invalid(format!("--chmod={} is not supported; give a mode such as 755", printable(text)))
-            })
-        };
-        let inline = copy.inline.iter().map(|(name, body)| Ok((name.clone(), self.expand(body)?)));
-        let destination = self.expand(&copy.destination)?;
-        Ok(CopySpec {
-            sources: copy.sources.iter().map(|word| self.expand(word)).collect::<Result<_, _>>()?,
-            inline: inline.collect::<Result<_, Error>>()?,
-            into_folder: matches!(destination.rsplit('/').next(), Some("" | "." | "..")),
-            destination: self.resolve_path(&destination),
-            owner: optional(&copy.owner)?,
-            mode: optional(&copy.mode)?.map(octal).transpose()?,
-            unpack: copy.unpack,
-        })
     }
 }

@@ -44,7 +44,7 @@ impl Context {
             for entry in fs::read_dir(&on_host).at(&on_host)? {
                 let entry = entry.at(&on_host)?;
                 let path = join(&dir, entry.file_name().as_bytes());
-                let hidden = ignore.excludes(&path);
+                let hidden = ignore.matches(&path);
                 if entry.file_type().at(entry.path())?.is_dir()
                     && (!hidden || ignore.may_include_under(&path))
                 {

@@ -63,14 +63,27 @@ pub(crate) struct Ignore {
 
 impl Ignore {
     pub(crate) fn parse(text: &str) -> Result<Self, Error> {
+        let lines = text.lines().map(|line| if line.starts_with('#') { "" } else { line });
+        Self::new(lines, |line, cause| invalid(format!(".dockerignore, line {line}: {cause}")))
+    }
+
+    /// Takes patterns that an instruction gave.
+    pub(crate) fn of(patterns: &[String]) -> Result<Self, Error> {
+        Self::new(patterns.iter().map(String::as_str), |_, cause| cause)
+    }
+
+    fn new<'a>(
+        lines: impl Iterator<Item = &'a str>,
+        error_at: fn(usize, Error) -> Error,
+    ) -> Result<Self, Error> {
         let mut globs = Vec::new();
         let mut exceptions = Vec::new();
-        for (line, text) in (1..).zip(text.lines()).filter(|(_, text)| !text.starts_with('#')) {
+        for (line, text) in (1..).zip(lines) {
             let exception = text.trim().strip_prefix('!');
             let pattern = clean(exception.unwrap_or(text).trim());
             if !pattern.is_empty() {
-                let error_at = |cause| invalid(format!(".dockerignore, line {line}: {cause}"));
-                globs.extend([glob(&pattern).map_err(error_at)?, glob(&format!("{pattern}/**"))?]);
+                globs.push(glob(&pattern).map_err(|cause| error_at(line, cause))?);
+                globs.push(glob(&format!("{pattern}/**"))?);
                 exceptions.push(exception.and(pattern.split(WILDCARDS).next().map(String::from)));
             }
         }
@@ -78,7 +91,7 @@ impl Ignore {
     }
 
     /// The last line that matches decides.
-    pub(super) fn excludes(&self, path: &[u8]) -> bool {
+    pub(crate) fn matches(&self, path: &[u8]) -> bool {
         let last = self.globs.matches(OsStr::from_bytes(path)).into_iter().max();
         last.is_some_and(|index| self.exceptions[index / 2].is_none())
     }
@@ -98,10 +111,10 @@ fn ignore_rules_follow_dockers() {
         Ignore::parse("# c\n*.md\n !README.md \n/build/\n!build/keep\n**/*.pyc\n**.o\n{a,b}\nt[^x]?")
             .unwrap();
     for path in ["a.md", "build", "build/x/y", "a.pyc", "a/b/c.pyc", "a/b.o", "{a,b}", "tab/c"] {
-        assert!(ignore.excludes(path.as_bytes()), "{path}");
+        assert!(ignore.matches(path.as_bytes()), "{path}");
     }
     for path in ["README.md", "docs/a.md", "build/keep", "build/keep/a", "src/build", "a", "# c", "txt"] {
-        assert!(!ignore.excludes(path.as_bytes()), "{path}");
+        assert!(!ignore.matches(path.as_bytes()), "{path}");
     }
     assert!(ignore.may_include_under(b"build") && !ignore.may_include_under(b"build/x"));
 }

@@ -109,11 +109,8 @@ struct Settings {
 }
 
 impl ImageConfig {
-    pub(super) fn has_triggers(&self) -> bool {
-        self.config
-            .as_ref()
-            .and_then(|settings| settings.on_build.as_ref())
-            .is_some_and(|all| !all.is_empty())
+    pub(super) fn triggers(&self) -> Vec<String> {
+        self.config.as_ref().and_then(|settings| settings.on_build.clone()).unwrap_or_default()
     }
 
     pub(super) fn into_config(self) -> Result<Config, Error> {

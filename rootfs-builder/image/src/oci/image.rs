@@ -10,14 +10,15 @@ const MAX_INDEX_DEPTH: usize = 4;
 pub(crate) struct Image {
     pub config: Config,
     pub layers: Vec<Layer>,
-    /// The image has `ONBUILD` steps.
-    pub has_triggers: bool,
+    /// Its `ONBUILD` instructions.
+    pub triggers: Vec<String>,
 }
 
 impl Image {
     pub(super) fn new(config: ImageConfig, layers: Vec<Layer>) -> Result<Self, Error> {
-        let has_triggers = config.has_triggers();
-        Ok(Self { config: config.into_config()?, layers, has_triggers })
+        let triggers = config.triggers();
+        limits::SETTINGS.check(triggers.iter().map(|trigger| trigger.len() as u64 + 1).sum())?;
+        Ok(Self { config: config.into_config()?, layers, triggers })
     }
 }
 

@@ -78,7 +78,8 @@ impl<'a> Lines<'a> {
         let keyword = keyword.to_uppercase();
         let rest = rest.trim_start().to_owned();
         let mut heredocs = Vec::new();
-        if matches!(&*keyword, "RUN" | "COPY" | "ADD") {
+        let inner = rest.split_whitespace().next().filter(|_| keyword == "ONBUILD").map(str::to_uppercase);
+        if matches!(inner.as_deref().unwrap_or(&keyword), "RUN" | "COPY" | "ADD") {
             for word in words(&rest, '\\') {
                 heredocs.extend(self.heredoc(word)?);
             }

@@ -2,8 +2,12 @@
 //!
 //! The Dockerfile parsers on crates.io miss heredocs that follow a command, so this one is ours.
 
+pub(crate) mod dockerfile;
+mod edit;
+mod flags;
 mod lines;
 mod model;
+pub(crate) mod mount;
 pub(crate) mod parse;
 #[cfg(test)]
 mod tests;

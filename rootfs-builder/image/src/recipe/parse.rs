@@ -1,10 +1,12 @@
 //! Makes steps of a Dockerfile's instructions. What is unsupported is refused here, before any step runs.
 
-use std::path::Path;
+use serde_json::Value;
 
+use super::dockerfile::{Dockerfile, Extras};
+use super::flags;
 use super::lines::{Heredoc, Instruction, Lines, words};
 use super::model::{Action, Command, Copy, Recipe, Stage, Step};
-use super::text::read_text;
+use super::mount::MountFlag;
 use super::word::Word;
 use crate::Error;
 use crate::error::{invalid, printable};
@@ -13,30 +15,40 @@ const MAX_STAGES: usize = 200;
 /// Runs its argument as a program, so that the kernel reads the `#!` line. /dev/shm is in no layer.
 const RUN_SCRIPT: &str = r#"s=/dev/shm/heredoc; printf %s "$1" >$s && chmod +x $s && exec $s"#;
 
-impl Recipe {
-    /// Reads a Dockerfile, and the ignore file that is named after it.
-    pub fn read(dockerfile: &Path) -> Result<Self, Error> {
-        let text = read_text(dockerfile)?.ok_or_else(|| {
-            Error::Recipe(format!("there is no {}; name the Dockerfile with -f", dockerfile.display()))
-        })?;
-        let name = printable(dockerfile.file_name().unwrap_or_default().as_encoded_bytes());
-        let ignore = read_text(&dockerfile.with_added_extension("dockerignore"))?;
-        Ok(Self { ignore, ..recipe(&name, &text)? })
-    }
-}
-
-pub(crate) fn recipe(name: &str, text: &str) -> Result<Recipe, Error> {
-    let mut recipe = Recipe { name: name.into(), ..Recipe::default() };
+pub(crate) fn dockerfile(name: &str, text: &str) -> Result<Dockerfile, Error> {
+    let recipe = Recipe { name: name.into(), ..Recipe::default() };
+    let mut file = Dockerfile { recipe, ..Dockerfile::default() };
     let mut lines = Lines::new(text);
     let mut read = || {
         lines.directives()?;
         while let Some(instruction) = lines.instruction()? {
-            Parser { escape: lines.escape, line: lines.number }.add(instruction, &mut recipe)?;
+            Parser { escape: lines.escape, line: lines.number }.add(instruction, &mut file)?;
         }
-        if recipe.stages.is_empty() { Err(invalid("there is no FROM")) } else { Ok(()) }
+        if file.recipe.stages.is_empty() { Err(invalid("there is no FROM")) } else { Ok(()) }
     };
-    read().map_err(|error| recipe.error_at(lines.number)(error))?;
-    Ok(recipe)
+    read().map_err(|error| file.recipe.error_at(lines.number)(error))?;
+    Ok(file)
+}
+
+/// Reads what followed a base's `ONBUILD`, as a step of the `FROM` on `line`.
+pub(crate) fn trigger(text: &str, line: usize) -> Result<(Step, Extras), Error> {
+    let mut lines = Lines::new(text);
+    lines.directives()?;
+    let (Some(instruction), None) = (lines.instruction()?, lines.instruction()?) else {
+        return Err(invalid("ONBUILD takes one instruction"));
+    };
+    check_trigger(&instruction.keyword)?;
+    let (step, extras) = Parser { escape: lines.escape, line }.step(instruction)?;
+    Ok((Step { text: format!("ONBUILD {}", step.text), ..step }, extras))
+}
+
+fn check_trigger(keyword: &str) -> Result<(), Error> {
+    match &*keyword.to_uppercase() {
+        keyword @ ("ONBUILD" | "FROM" | "MAINTAINER") => {
+            Err(invalid(format!("{keyword} can't follow ONBUILD")))
+        }
+        _ => Ok(()),
+    }
 }
 
 struct Parser {
@@ -45,15 +57,29 @@ struct Parser {
 }
 
 impl Parser {
-    fn add(
-        &self,
-        Instruction { keyword, rest, heredocs }: Instruction,
-        recipe: &mut Recipe,
-    ) -> Result<(), Error> {
+    fn add(&self, instruction: Instruction, file: &mut Dockerfile) -> Result<(), Error> {
+        let recipe = &mut file.recipe;
+        let keyword = instruction.keyword.clone();
+        if keyword == "FROM" {
+            return self.from(&instruction.rest, recipe);
+        }
+        let (step, extras) = self.step(instruction)?;
+        match (recipe.stages.last_mut(), &step.action) {
+            (Some(stage), _) => stage.steps.push(step),
+            (None, Action::Arg(_)) => recipe.args.push(step),
+            (None, _) => return Err(invalid(format!("{keyword} must come after a FROM"))),
+        }
+        if extras != Extras::default() {
+            file.extras.insert(self.line, extras);
+        }
+        Ok(())
+    }
+
+    fn step(&self, Instruction { keyword, rest, heredocs }: Instruction) -> Result<(Step, Extras), Error> {
+        let mut extras = Extras::default();
         let action = match &*keyword {
-            "FROM" => return self.from(&rest, recipe),
-            "RUN" => Action::Run(run(&rest, &heredocs)?),
-            "COPY" | "ADD" => Action::Copy(self.copy(&keyword, &rest, heredocs)?),
+            "RUN" => Action::Run(self.run(&rest, &heredocs, &mut extras)?),
+            "COPY" | "ADD" => Action::Copy(self.copy(&keyword, &rest, heredocs, &mut extras)?),
             "ENV" => Action::Env(self.env(&rest)?),
             "ARG" => Action::Arg(
                 self.words(&rest).into_iter().map(|word| self.arg(word)).collect::<Result<_, _>>()?,
@@ -61,27 +87,27 @@ impl Parser {
             "USER" => Action::User(self.word(&rest)?),
             "WORKDIR" => Action::Workdir(self.word(&rest)?),
             "SHELL" => Action::Shell(
-                json(&rest)
+                json(&rest)?
                     .filter(|argv| !argv.is_empty())
                     .ok_or_else(|| invalid(r#"SHELL takes a JSON array, such as ["/bin/bash", "-c"]"#))?,
             ),
-            "CMD" => Action::Cmd(command(&rest)),
-            "ENTRYPOINT" => Action::Entrypoint(command(&rest)),
+            "CMD" => Action::Cmd(command(&rest)?),
+            "ENTRYPOINT" => Action::Entrypoint(command(&rest)?),
             "LABEL" | "MAINTAINER" | "EXPOSE" | "VOLUME" | "STOPSIGNAL" | "HEALTHCHECK" => Action::Nothing,
-            "ONBUILD" => return Err(invalid("ONBUILD is not supported; put the step where it should run")),
+            "ONBUILD" => {
+                check_trigger(rest.split_whitespace().next().unwrap_or_default())?;
+                // Another file will read it, whose escape character may differ.
+                let directive = if self.escape == '`' { "# escape=`\n" } else { "" };
+                extras.trigger = Some(with_heredocs(format!("{directive}{rest}"), &heredocs));
+                Action::Nothing
+            }
             _ => return Err(invalid(format!("{} is not an instruction", printable(&keyword)))),
         };
         if rest.is_empty() {
             return Err(invalid(format!("{keyword} needs an argument")));
         }
         let text = format!("{keyword} {}", rest.split_whitespace().collect::<Vec<_>>().join(" "));
-        let steps = match (recipe.stages.last_mut(), &action) {
-            (Some(stage), _) => &mut stage.steps,
-            (None, Action::Arg(_)) => &mut recipe.args,
-            (None, _) => return Err(invalid(format!("{keyword} must come after a FROM"))),
-        };
-        steps.push(Step { line: self.line, text, action });
-        Ok(())
+        Ok((Step { line: self.line, text, action }, extras))
     }
 
     fn word(&self, text: &str) -> Result<Word, Error> {
@@ -94,11 +120,11 @@ impl Parser {
 
     fn from(&self, rest: &str, recipe: &mut Recipe) -> Result<(), Error> {
         let mut stage = Stage { line: self.line, ..Stage::default() };
-        let (flags, rest) = flags(rest);
+        let (flags, rest) = flags::split(rest, self.escape);
         for flag in flags {
-            match flag {
-                ("platform", value) => stage.platform = Some(self.word(value)?),
-                (name, _) => return Err(unsupported("FROM", name)),
+            match &*flag.name {
+                "platform" => stage.platform = Some(self.word(flag.value()?)?),
+                _ => return Err(flag.unsupported("FROM")),
             }
         }
         (stage.from, stage.name) = match self.words(rest)[..] {
@@ -118,21 +144,58 @@ impl Parser {
         Ok(())
     }
 
-    fn copy(&self, keyword: &str, rest: &str, heredocs: Vec<Heredoc>) -> Result<Copy, Error> {
-        let mut copy = Copy { unpack: keyword == "ADD", ..Copy::default() };
-        let (flags, rest) = flags(rest);
-        let paths = json(rest).unwrap_or_else(|| self.words(rest).into_iter().map(String::from).collect());
-        if copy.unpack && paths.iter().any(|path| path.contains("://") || path.starts_with("git@")) {
-            return Err(invalid("ADD of a URL is not supported; fetch it in a RUN, and --allow its host"));
-        }
+    fn run(&self, rest: &str, heredocs: &[Heredoc], extras: &mut Extras) -> Result<Command, Error> {
+        let (flags, rest) = flags::split(rest, self.escape);
         for flag in flags {
-            match flag {
-                ("from", value) if !copy.unpack => copy.from = Some(self.word(value)?),
-                ("chown", value) => copy.owner = Some(self.word(value)?),
-                ("chmod", value) => copy.mode = Some(self.word(value)?),
-                // It only changes how Docker caches the step.
-                ("link", _) => {}
-                (name, _) => return Err(unsupported(keyword, name)),
+            match &*flag.name {
+                "mount" => extras.mounts.push(MountFlag::parse(flag.value()?, self.escape)?),
+                "network" => match flag.value()? {
+                    // The VM is the step's host, and has no network but the gateway.
+                    "default" | "host" => extras.offline = false,
+                    "none" => extras.offline = true,
+                    _ => return Err(invalid("--network takes default, none or host")),
+                },
+                // Root in the VM has every capability already.
+                "security" if ["sandbox", "insecure"].contains(&flag.value()?) => {}
+                _ => return Err(flag.unsupported("RUN")),
+            }
+        }
+        Ok(match heredocs {
+            [] if rest.is_empty() || json(rest)?.is_some_and(|argv| argv.is_empty()) => {
+                return Err(invalid("RUN needs a command"));
+            }
+            [] => command(rest)?,
+            [only] if only.marker == rest && only.body.starts_with("#!") => {
+                Command::Exec(["/bin/sh", "-c", RUN_SCRIPT, "sh", &only.body].map(String::from).into())
+            }
+            [only] if only.marker == rest => Command::Shell(only.body.clone()),
+            _ => Command::Shell(with_heredocs(rest.into(), heredocs)),
+        })
+    }
+
+    fn copy(
+        &self,
+        keyword: &str,
+        rest: &str,
+        heredocs: Vec<Heredoc>,
+        extras: &mut Extras,
+    ) -> Result<Copy, Error> {
+        let mut copy = Copy { unpack: keyword == "ADD", ..Copy::default() };
+        let (flags, rest) = flags::split(rest, self.escape);
+        let paths = json(rest)?.unwrap_or_else(|| self.words(rest).into_iter().map(String::from).collect());
+        for flag in flags {
+            match (keyword, &*flag.name) {
+                (_, "chown") => copy.owner = Some(self.word(flag.value()?)?),
+                (_, "chmod") => copy.mode = Some(self.word(flag.value()?)?),
+                (_, "exclude") => extras.excludes.push(flag.value()?.into()),
+                ("COPY", "from") => copy.from = Some(self.word(flag.value()?)?),
+                ("COPY", "parents") => extras.parents = flag.is_on()?,
+                ("ADD", "checksum") => extras.checksum = Some(self.word(flag.value()?)?),
+                ("ADD", "unpack") => extras.unpack = Some(flag.is_on()?),
+                // The first only changes how Docker caches the step. The second is for a git repository, which
+                // is refused with its URL.
+                (_, "link") | ("ADD", "keep-git-dir") => {}
+                _ => return Err(flag.unsupported(keyword)),
             }
         }
         let is_path = |path: &&String| heredocs.iter().all(|heredoc| heredoc.marker != **path);
@@ -175,53 +238,19 @@ impl Parser {
     }
 }
 
-fn run(rest: &str, heredocs: &[Heredoc]) -> Result<Command, Error> {
-    let (flags, rest) = flags(rest);
-    match flags.into_iter().find(|flag| *flag != ("network", "default")) {
-        Some(("mount", _)) => {
-            return Err(invalid(
-                "RUN --mount is not supported; drop a cache, COPY files, or build with --secret",
-            ));
-        }
-        Some((name, _)) => return Err(unsupported("RUN", name)),
-        None => {}
-    }
-    Ok(match heredocs {
-        [] if rest.is_empty() || json(rest).is_some_and(|argv| argv.is_empty()) => {
-            return Err(invalid("RUN needs a command"));
-        }
-        [] => command(rest),
-        [only] if only.marker == rest && only.body.starts_with("#!") => {
-            Command::Exec(["/bin/sh", "-c", RUN_SCRIPT, "sh", &only.body].map(String::from).into())
-        }
-        [only] if only.marker == rest => Command::Shell(only.body.clone()),
-        _ => Command::Shell(
-            heredocs
-                .iter()
-                .fold(rest.into(), |script, Heredoc { body, name, .. }| format!("{script}\n{body}{name}")),
-        ),
-    })
+fn with_heredocs(line: String, heredocs: &[Heredoc]) -> String {
+    heredocs.iter().fold(line, |text, Heredoc { body, name, .. }| format!("{text}\n{body}{name}"))
 }
 
-fn command(text: &str) -> Command {
-    json(text).map_or_else(|| Command::Shell(text.into()), Command::Exec)
+fn command(text: &str) -> Result<Command, Error> {
+    Ok(json(text)?.map_or_else(|| Command::Shell(text.into()), Command::Exec))
 }
 
-fn json(text: &str) -> Option<Vec<String>> {
-    serde_json::from_str(text).ok()
-}
-
-/// Splits the leading `--NAME[=VALUE]` words from the rest.
-fn flags(mut text: &str) -> (Vec<(&str, &str)>, &str) {
-    let mut flags = Vec::new();
-    while let Some(flagged) = text.strip_prefix("--") {
-        let (flag, rest) = flagged.split_once(char::is_whitespace).unwrap_or((flagged, ""));
-        flags.push(flag.split_once('=').unwrap_or((flag, "")));
-        text = rest.trim_start();
-    }
-    (flags, text)
-}
-
-fn unsupported(keyword: &str, flag: &str) -> Error {
-    invalid(format!("{keyword} --{} is not supported", printable(flag)))
+/// Returns `None` for text that is not a JSON array.
+fn json(text: &str) -> Result<Option<Vec<String>>, Error> {
+    let strings = |items: Vec<Value>| {
+        let strings: Option<_> = items.iter().map(|item| item.as_str().map(String::from)).collect();
+        strings.ok_or_else(|| invalid("a JSON array may hold only strings; put each item in double quotes"))
+    };
+    serde_json::from_str(text).ok().map(strings).transpose()
 }

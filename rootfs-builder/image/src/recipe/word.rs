@@ -3,10 +3,13 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
+use super::edit::Edit;
 use crate::error::{invalid, printable};
 use crate::{Error, limits};
 
 const MAX_DEPTH: usize = 16;
+/// A shell's special parameters, such as `$@`. A build never sets them.
+const SPECIAL_NAMES: &str = "@*#?-$!";
 
 /// Text that may name variables.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,6 +26,13 @@ enum Part {
         operator: char,
         word: Word,
     },
+    /// `${name#pattern}`, `${name/pattern/replacement}` and their like. Those that trim have no replacement.
+    Edit {
+        name: String,
+        edit: Edit,
+        pattern: Word,
+        replacement: Word,
+    },
 }
 
 impl Word {
@@ -32,12 +42,16 @@ impl Word {
     }
 
     pub(super) fn parse(text: &str, escape: char) -> Result<Self, Error> {
-        Lexer { characters: text.chars().peekable(), escape, quotes: true }.word(None, 0)
+        Lexer::new(text, escape, true).word(None, 0)
     }
 
     /// Parses the body of a heredoc, where quotes are ordinary characters.
     pub fn parse_text(text: &str) -> Result<Self, Error> {
-        Lexer { characters: text.chars().peekable(), escape: '\\', quotes: false }.word(None, 0)
+        Lexer::new(text, '\\', false).word(None, 0)
+    }
+
+    pub(super) fn has_variables(&self) -> bool {
+        self.0.iter().any(|part| !matches!(part, Part::Text(_)))
     }
 
     pub(crate) fn expand<'a>(&self, lookup: &dyn Fn(&str) -> Option<&'a str>) -> Result<String, Error> {
@@ -58,6 +72,10 @@ impl Word {
                         (_, value) => out += value.unwrap_or_default(),
                     }
                 }
+                Part::Edit { name, edit, pattern, replacement } => {
+                    let value = lookup(name).unwrap_or_default();
+                    out += &edit.apply(value, &pattern.expand(lookup)?, &replacement.expand(lookup)?)?;
+                }
             }
             limits::SETTINGS.check(out.len() as u64)?;
         }
@@ -75,10 +93,17 @@ impl Word {
 struct Lexer<'a> {
     characters: Peekable<Chars<'a>>,
     escape: char,
+    /// This is false for a heredoc's body.
     quotes: bool,
+    /// Inside a pattern, `\*` must stay apart from `*`.
+    keeps_escapes: bool,
 }
 
-impl Lexer<'_> {
+impl<'a> Lexer<'a> {
+    fn new(text: &'a str, escape: char, quotes: bool) -> Self {
+        Self { characters: text.chars().peekable(), escape, quotes, keeps_escapes: false }
+    }
+
     /// Reads up to the closing `end`, or to the end of the text.
     fn word(&mut self, end: Option<char>, depth: usize) -> Result<Word, Error> {
         if depth > MAX_DEPTH {
@@ -93,7 +118,11 @@ impl Lexer<'_> {
                 _ if character == self.escape => {
                     let special =
                         |&next: &char| !quoted || ['$', character].contains(&next) || Some(next) == end;
-                    word.push(self.characters.next_if(special).unwrap_or(character));
+                    let escaped = self.characters.next_if(special);
+                    if self.keeps_escapes || (quoted && escaped.is_none()) {
+                        word.push(character);
+                    }
+                    escaped.into_iter().for_each(|escaped| word.push(escaped));
                 }
                 '"' | '\'' if !quoted => word.0.extend(self.word(Some(character), depth + 1)?.0),
                 '$' => word.0.push(self.variable(depth)?),
@@ -103,10 +132,28 @@ impl Lexer<'_> {
         end.map_or(Ok(word), |end| Err(invalid(format!("a closing {end} is missing"))))
     }
 
+    /// Reads a word that is inside `${}`.
+    fn operand(&mut self, end: char, keeps_escapes: bool, depth: usize) -> Result<Word, Error> {
+        let outer = std::mem::replace(&mut self.keeps_escapes, keeps_escapes);
+        let word = self.word(Some(end), depth + 1);
+        self.keeps_escapes = outer;
+        word
+    }
+
+    fn name(&mut self) -> String {
+        let is_part: fn(&char) -> bool = match self.characters.peek().copied().filter(|_| self.quotes) {
+            Some(first) if SPECIAL_NAMES.contains(first) => {
+                return self.characters.next().into_iter().collect();
+            }
+            Some(first) if first.is_ascii_digit() => char::is_ascii_digit,
+            _ => |character| character.is_alphanumeric() || *character == '_',
+        };
+        std::iter::from_fn(|| self.characters.next_if(is_part)).collect()
+    }
+
     fn variable(&mut self, depth: usize) -> Result<Part, Error> {
         let braced = self.characters.next_if_eq(&'{').is_some();
-        let letters = std::iter::from_fn(|| self.characters.next_if(|c| c.is_alphanumeric() || *c == '_'));
-        let name: String = letters.collect();
+        let name = self.name();
         if !braced {
             return Ok(if name.is_empty() { Part::Text("$".into()) } else { Part::Variable(name) });
         }
@@ -114,9 +161,21 @@ impl Lexer<'_> {
         match self.characters.next().filter(|_| !name.is_empty()) {
             Some('}') if !colon => Ok(Part::Variable(name)),
             Some(operator @ ('-' | '+' | '?')) => {
-                Ok(Part::Choice { name, colon, operator, word: self.word(Some('}'), depth + 1)? })
+                Ok(Part::Choice { name, colon, operator, word: self.operand('}', false, depth)? })
             }
-            _ => Err(invalid(format!("${{{name}…}} is not supported; only the forms with -, + and ? are"))),
+            Some(operator @ ('#' | '%' | '/')) if !colon => {
+                let doubled = self.characters.next_if_eq(&operator).is_some();
+                let pattern = self.operand(if operator == '/' { '/' } else { '}' }, true, depth)?;
+                let (edit, replacement) = match operator {
+                    '#' => (Edit::TrimStart { longest: doubled }, Word::default()),
+                    '%' => (Edit::TrimEnd { longest: doubled }, Word::default()),
+                    _ => (Edit::Replace { all: doubled }, self.operand('}', true, depth)?),
+                };
+                Ok(Part::Edit { name, edit, pattern, replacement })
+            }
+            _ => Err(invalid(format!(
+                "${{{name}…}} is not supported; only the forms with -, +, ?, #, % and / are"
+            ))),
         }
     }
 }

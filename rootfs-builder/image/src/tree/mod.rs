@@ -13,7 +13,7 @@ pub(crate) use airlock_protocol::archive::layer::Meta;
 use self::node::{Child, implied_dir};
 pub(crate) use self::node::{Extent, Kind, Node, NodeId};
 use self::paths::components;
-pub(crate) use self::paths::{clean, join};
+pub(crate) use self::paths::{clean, join, resolve};
 use crate::error::printable;
 use crate::{Error, limits};
 
@@ -202,7 +202,7 @@ impl Tree {
         if let Kind::Dir(children) = &self.node(dir).kind { Some(children) } else { None }
     }
 
-    fn child(&self, dir: NodeId, name: &[u8]) -> Option<NodeId> {
+    pub(crate) fn child(&self, dir: NodeId, name: &[u8]) -> Option<NodeId> {
         Some(self.entries(dir)?.get(name)?.id)
     }
 

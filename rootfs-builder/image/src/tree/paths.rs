@@ -20,3 +20,8 @@ pub(crate) fn clean(path: &str) -> String {
     }
     kept.join("/")
 }
+
+/// Resolves `path` against the folder `start`, and cleans it.
+pub(crate) fn resolve(start: &str, path: &str) -> String {
+    if path.starts_with('/') { clean(path) } else { clean(&format!("{start}/{path}")) }
+}

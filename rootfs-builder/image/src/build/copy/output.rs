@@ -6,6 +6,8 @@ use std::time::SystemTime;
 
 use airlock_protocol::archive::layer::{Body, Writer, split};
 
+use super::filter::Entry;
+use super::mode::Mode;
 use crate::Error;
 use crate::error::{At, invalid, printable};
 use crate::root::Root;
@@ -15,7 +17,7 @@ pub(in crate::build) struct LayerOutput<'a> {
     target: &'a Tree,
     layer: Writer<&'a mut dyn Write>,
     owner: Option<(u32, u32)>,
-    mode: Option<u16>,
+    mode: Option<&'a Mode>,
     /// The folders that this layer has so far.
     folders: HashSet<Vec<u8>>,
 }
@@ -25,7 +27,7 @@ impl<'a> LayerOutput<'a> {
         target: &'a Root,
         layer: Writer<&'a mut dyn Write>,
         owner: Option<(u32, u32)>,
-        mode: Option<u16>,
+        mode: Option<&'a Mode>,
     ) -> Self {
         Self { target: target.tree(), layer, owner, mode, folders: HashSet::new() }
     }
@@ -55,9 +57,14 @@ impl<'a> LayerOutput<'a> {
         Ok(())
     }
 
-    /// Merges all under the folder `top` into `destination`.
-    pub fn copy_contents(&mut self, files: &dyn Files, top: NodeId, destination: &[u8]) -> Result<(), Error> {
-        let tree = files.tree();
+    /// Merges `entries`, which are under the folder `top`, into `destination`.
+    pub(super) fn copy_contents(
+        &mut self,
+        files: &dyn Files,
+        top: NodeId,
+        entries: impl Iterator<Item = Entry>,
+        destination: &[u8],
+    ) -> Result<(), Error> {
         let mut first_seen = HashMap::<_, Vec<u8>>::new();
         if top != Tree::ROOT
             && self.target.find(destination)?.is_none()
@@ -66,8 +73,11 @@ impl<'a> LayerOutput<'a> {
             self.copy_one(files, top, destination)?;
         }
         self.make_folder(destination)?;
-        for (path, id) in tree.descendants(top) {
+        for Entry { path, id, is_implied } in entries {
             let path = join(destination, &path);
+            if is_implied && (self.folders.contains(&path) || self.is_folder(&path)?) {
+                continue;
+            }
             match first_seen.get(&id) {
                 Some(first) => layer_result(self.layer.add(&path, &Meta::default(), Body::Link(first)))?,
                 None => self.copy_node(files, id, &path).map(|()| drop(first_seen.insert(id, path)))?,
@@ -120,7 +130,9 @@ impl<'a> LayerOutput<'a> {
 
     fn add(&mut self, path: &[u8], meta: &Meta, body: Body) -> Result<(), Error> {
         let (uid, gid) = self.owner.unwrap_or((meta.uid, meta.gid));
-        let meta = Meta { uid, gid, permissions: self.mode.unwrap_or(meta.permissions), ..meta.clone() };
+        let is_folder = matches!(body, Body::Dir);
+        let permissions = self.mode.map_or(meta.permissions, |mode| mode.apply(meta.permissions, is_folder));
+        let meta = Meta { uid, gid, permissions, ..meta.clone() };
         layer_result(self.layer.add(path, &meta, body))
     }
 }

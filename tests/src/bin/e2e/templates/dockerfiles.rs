@@ -12,6 +12,7 @@ use crate::{Test, test};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(stages_build_and_only_changed_steps_run_again).needs_busybox(),
+        test!(onbuild_steps_and_arguments_reach_a_build_on_a_template).needs_busybox().slow(),
         test!(a_build_ends_with_its_client_or_a_shutdown).needs_busybox(),
         test!(mistakes_are_refused_with_their_line_before_any_vm),
     ]
@@ -132,6 +133,30 @@ fn stages_build_and_only_changed_steps_run_again() {
     assert_eq!(home.entries("images").len(), 2);
 }
 
+const CHILD: &str = r#"FROM parent
+ENV V=1
+ARG V=2 FILE=dir/name.tar.gz
+COPY --parents --exclude=**/*.md --chmod=u+x,go= src/./**/*.* /o/
+ENV STEM=${FILE%%.*} NAME=${FILE##*/}
+RUN echo $V >/v"#;
+
+fn onbuild_steps_and_arguments_reach_a_build_on_a_template() {
+    let home = Home::fresh();
+    let context = Folder::with("mkdir -p src/a; touch src/a/run.sh src/a/skip.md; echo parent >note");
+    let triggers = json!({"OnBuild": ["COPY note /from-image", "ENV SEEN=${SEEN}image"]});
+    Layout::new(context.join("image")).add("v1", &[Layer::of_busybox()], triggers);
+    let parent = "FROM oci:image\nONBUILD COPY note /from-template\nONBUILD RUN echo $SEEN >/seen";
+    fs::write(context.join("Dockerfile"), parent).unwrap();
+    context.inside(home.airlock("template build parent .")).ok();
+
+    context.sh("echo child >note");
+    build(&home, &context, CHILD).ok();
+    let sandbox = Sandbox::create_in(&home, "--template app");
+    assert_eq!(sandbox.sh("cat /from-image /from-template /seen"), "parent\nchild\nimage");
+    assert_eq!(sandbox.sh("cat /v; echo $V $STEM $NAME"), "2\n1 dir/name name.tar.gz");
+    assert_eq!(sandbox.sh("stat -c '%n %a' /o/*/*"), "/o/a/run.sh 700");
+}
+
 fn a_build_ends_with_its_client_or_a_shutdown() {
     let home = Home::fresh();
     let context = context("");
@@ -156,14 +181,18 @@ fn a_build_ends_with_its_client_or_a_shutdown() {
 
 fn mistakes_are_refused_with_their_line_before_any_vm() {
     let home = Home::fresh();
-    let context = Folder::with("touch a");
+    let context = Folder::with("touch a; truncate -s 501K big");
     context.inside(home.airlock("template build app .")).fails(125, "name the Dockerfile with -f");
     context.inside(home.airlock("template build app a")).fails(125, "is not a folder");
     let cases = [
-        ("FROM base\nRUN true\n\nRUN --mount=type=ssh true", "line 4: RUN --mount is not supported"),
+        ("FROM base\nRUN true\n\nRUN --mount=type=nfs true", "line 4: --mount: type takes"),
+        ("FROM scratch\nRUN --mount=type=ssh,required true", "line 2: --mount: a build has no SSH agent"),
+        ("FROM scratch\nRUN --mount=src=absent,dst=/a true", "line 2: \"absent\" is not there to mount"),
+        ("FROM scratch\nADD git@example.test:a/b.git /", "line 2: ADD of a git repository"),
+        ("FROM scratch\nADD --checksum=md5:1 a /", "line 2: --checksum takes sha256:"),
         ("FROM --platform=linux/arm64 scratch", "line 1: sandboxes run linux/amd64 only"),
         ("FROM scratch\nCOPY absent /", "line 2: \"absent\" is not there"),
-        ("FROM scratch\nCOPY --chown=ghost a /", "line 2: the image's /etc/passwd has no \"ghost\""),
+        ("FROM scratch\nCOPY --chown=ghost a /\nCOPY --chmod=9 a /", "/etc/passwd has no \"ghost\", so root"),
         ("FROM scratch\nCOPY --from=b a /\nFROM scratch AS b\nCOPY --from=0 a /", "line 2: --from must name"),
         ("# empty", "there is no FROM"),
     ];
@@ -172,5 +201,14 @@ fn mistakes_are_refused_with_their_line_before_any_vm() {
     }
     build(&home, &context, "FROM scratch").words("--target b").fails(125, "no stage is named \"b\"");
     build(&home, &context, "FROM scratch").words("--secret ABSENT").fails(125, "ABSENT");
+    let secrets = [
+        ("src=a", "give id=NAME,src=FILE"),
+        ("id=k,src=absent", "--build-secret id=k: reading absent"),
+        ("id=k,env=AIRLOCK_TEST_UNSET", "AIRLOCK_TEST_UNSET is not set"),
+        ("id=big", "over the limit of 500 KiB"),
+    ];
+    for (flag, why) in secrets {
+        build(&home, &context, "FROM scratch").arg("--build-secret").arg(flag).fails(125, why);
+    }
     assert_eq!(logged(&home, VM_STARTED), 0);
 }

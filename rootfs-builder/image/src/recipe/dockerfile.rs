@@ -1,0 +1,73 @@
+//! A Dockerfile: a recipe, and what its instructions say that a recipe has no place for.
+//!
+//! Programs match on [`Action`](super::Action) and write [`Copy`](super::Copy) as a literal, so neither can grow.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::model::Recipe;
+use super::mount::MountFlag;
+use super::parse;
+use super::text::read_text;
+use super::word::Word;
+use crate::Error;
+use crate::error::{invalid, printable};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Dockerfile {
+    pub recipe: Recipe,
+    /// The key is a step's line. Most steps have no entry.
+    pub(crate) extras: BTreeMap<usize, Extras>,
+    /// The `ONBUILD` steps of its bases are left out.
+    pub(crate) skips_triggers: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Extras {
+    /// `RUN --mount`.
+    pub mounts: Vec<MountFlag>,
+    /// `RUN --network=none`.
+    pub offline: bool,
+    /// `COPY --parents`.
+    pub parents: bool,
+    /// `--exclude`, which takes no variables.
+    pub excludes: Vec<String>,
+    /// `ADD --checksum`.
+    pub checksum: Option<Word>,
+    /// `ADD --unpack`. Without it, only an archive in the context is unpacked.
+    pub unpack: Option<bool>,
+    /// The instruction after `ONBUILD`, as [`parse::trigger`] reads it.
+    pub trigger: Option<String>,
+}
+
+impl Dockerfile {
+    /// Reads a Dockerfile, and the ignore file that is named after it.
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let text = read_text(path)?.ok_or_else(|| {
+            Error::Recipe(format!("there is no {}; name the Dockerfile with -f", path.display()))
+        })?;
+        let name = printable(path.file_name().unwrap_or_default().as_encoded_bytes());
+        let mut dockerfile = parse::dockerfile(&name, &text)?;
+        dockerfile.recipe.ignore = read_text(&path.with_added_extension("dockerignore"))?;
+        Ok(dockerfile)
+    }
+
+    /// Takes steps that come from no Dockerfile, and so have no context that an `ONBUILD` could expect.
+    pub fn without_triggers(recipe: Recipe) -> Self {
+        Self { recipe, skips_triggers: true, ..Self::default() }
+    }
+}
+
+impl Recipe {
+    /// Reads a Dockerfile, and the ignore file that is named after it. It refuses what a [`Step`](super::Step)
+    /// can't hold, such as `RUN --mount` and `ONBUILD`.
+    pub fn read(dockerfile: &Path) -> Result<Self, Error> {
+        let Dockerfile { recipe, extras, .. } = Dockerfile::read(dockerfile)?;
+        match extras.first_key_value() {
+            Some((&line, _)) => Err(recipe.error_at(line)(invalid(
+                "a Recipe can't hold this step; build the file with `airlock template build`",
+            ))),
+            None => Ok(recipe),
+        }
+    }
+}
