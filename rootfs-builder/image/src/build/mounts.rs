@@ -46,7 +46,8 @@ pub(super) fn usable(
         }
         env.host.progress("a build has no SSH agent, so the next step runs without --mount=type=ssh");
     }
-    if mounts.iter().any(|mount| !mount.target.is_empty() && resolve(workdir, &mount.target).is_empty()) {
+    let has_target = |mount: &&MountOptions| mount.kind != MountType::Secret || !mount.target.is_empty();
+    if mounts.iter().filter(has_target).any(|mount| resolve(workdir, &mount.target).is_empty()) {
         return Err(invalid("--mount: the target can't be /; name a folder, or set a WORKDIR first"));
     }
     Ok(mounts)

@@ -280,6 +280,7 @@ fn mounts_get_dockers_defaults() {
     let project = Project::new("touch a");
     let cases = [
         ("target=.", "bind /w ro"),
+        ("from=scratch", "bind /w ro"),
         ("src=a,target=../b,rw", "bind /b rw"),
         ("type=cache,target=c/", "cache /w/c 755 false /w/c rw"),
         ("type=cache,target=/c,id=i,mode=700,from=scratch,ro", "cache i 700 true /c ro"),

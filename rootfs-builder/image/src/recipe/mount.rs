@@ -25,6 +25,7 @@ pub(crate) enum MountType {
 #[derive(Debug, Default, PartialEq, Serialize)]
 pub(crate) struct MountOptions {
     pub kind: MountType,
+    /// With none, a secret goes under /run/secrets, and any other mount on the working folder.
     pub target: String,
     pub from: String,
     pub source: String,
@@ -141,9 +142,6 @@ impl MountOptions {
             }
             MountType::Secret if [target, source, id].iter().all(|text| text.is_empty()) => {
                 Err(refused("a secret needs an id or a target"))
-            }
-            MountType::Bind | MountType::Cache | MountType::Tmpfs if target.is_empty() => {
-                Err(refused("it needs a target"))
             }
             _ => Ok(()),
         }

@@ -79,7 +79,7 @@ fn add_downloads_only_what_is_allowed() {
         add(&format!("ADD {source} /"), flags).fails(125, why);
     }
     network.configure("");
-    add("ADD http://open.test:$RAW/ /", "--allow open.test:$RAW").fails(125, "private");
+    add("ADD http://open.test:$RAW/ /", "--allow open.test:$RAW").fails(125, "not a public address");
     network.configure("private = ['127.0.0.1']");
     network.raw.assert_no_connection();
     network.web.take_seen();
