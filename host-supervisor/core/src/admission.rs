@@ -1,6 +1,7 @@
 //! Decides whether the host, and an owner's quota, have room for one more VM.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -122,10 +123,16 @@ pub(crate) fn check_free(home: &Home, limits: &Limits, needs_disk: bool) -> Resu
         return Err(disk_is_full());
     }
     if procfs::available_memory() < limits.free_memory.0 {
-        let refusal = error!(Exhausted, "the host's memory is full; pause or remove a sandbox");
-        return Err(refusal.with_retry_after(RETRY_AFTER));
+        return Err(at_capacity("the host's memory is full; pause or remove a sandbox"));
     }
     Ok(())
+}
+
+/// Refuses what can be had once other sandboxes end. Harbor waits for that only if it finds the words "maximum
+/// number of concurrent".
+fn at_capacity(cause: impl Display) -> Error {
+    error!(Exhausted, "the maximum number of concurrent sandboxes has been reached: {cause}")
+        .with_retry_after(RETRY_AFTER)
 }
 
 pub(crate) fn disk_is_full() -> Error {
@@ -135,6 +142,19 @@ pub(crate) fn disk_is_full() -> Error {
 /// Refuses a disk that no sandbox of this owner could have.
 pub(crate) fn check_disk_size(config: &Config, owner: &str, disk: u64) -> Result<()> {
     let wanted = Usage { disk, ..Usage::default() };
+    check_quota(quota_of(config, owner), wanted, wanted)
+}
+
+/// Refuses more forks than this owner's quota could ever hold.
+pub(crate) fn check_fork_count(config: &Config, owner: &str, machine: Machine, count: u32) -> Result<()> {
+    let one = Usage::of(machine, true);
+    let count = u64::from(count);
+    let wanted = Usage {
+        sandboxes: count,
+        disk: one.disk.saturating_mul(count),
+        cpus: one.cpus.saturating_mul(count),
+        memory: one.memory.saturating_mul(count),
+    };
     check_quota(quota_of(config, owner), wanted, wanted)
 }
 
@@ -166,7 +186,7 @@ fn check(
         return Err(error!(Invalid, "{limit}, and this needs {}; ask for less", show(wanted)));
     }
     let used = show(total - wanted);
-    Err(error!(Exhausted, "{limit}, with {used} in use; remove a sandbox").with_retry_after(RETRY_AFTER))
+    Err(at_capacity(format_args!("{limit}, with {used} in use; remove a sandbox")))
 }
 
 #[cfg(test)]

@@ -100,7 +100,8 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let body = Json(json!({"code": self.status.as_u16(), "message": self.message}));
         let hint = self.retry_after.map(|wait| [(RETRY_AFTER, wait.as_secs())]);
-        (self.status, [("should-retry", "false")], hint, body).into_response()
+        let should_retry = if hint.is_some() { "true" } else { "false" };
+        (self.status, [("should-retry", should_retry)], hint, body).into_response()
     }
 }
 

@@ -216,6 +216,12 @@ impl Templates {
         stopped
     }
 
+    /// Waits for a stop that is under way, and fails if the supervisor is shutting down.
+    pub(crate) async fn check_not_stopped(&self) -> Result<()> {
+        let _building = self.builds.read().await;
+        self.vms.launcher.check_open()
+    }
+
     /// Fails if a build is under way. None starts while the result is held.
     pub(crate) fn block_builds(&self) -> Result<RwLockWriteGuard<'_, ()>> {
         self.builds

@@ -1,15 +1,19 @@
 //! Builds that a client registers, starts, and then polls. They are kept in memory only.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
+use airlock_common::error::{Result, error};
 use airlock_common::locks::lock;
 use airlock_common::{ids, units};
 use airlock_vmm::Size;
+use tokio::sync::watch;
 
-/// These two are for each owner. Only the newest builds are remembered.
+use crate::admission::RETRY_AFTER;
+
+/// These two are for each owner. Builds that run or are queued are remembered too.
 const MAX_REMEMBERED: usize = 64;
-const MAX_RUNNING: usize = 8;
+const MAX_QUEUED: usize = 64;
 const MAX_LOG_BYTES: usize = 2 << 20;
 
 pub struct BuildJob {
@@ -17,8 +21,9 @@ pub struct BuildJob {
     pub id: String,
     pub name: String,
     /// The names that the template gets once it is built.
-    pub(super) aliases: BTreeSet<String>,
-    pub(super) size: Size,
+    pub aliases: BTreeSet<String>,
+    pub size: Size,
+    pub created_ms: u64,
     owner: String,
     status: Mutex<BuildStatus>,
 }
@@ -26,24 +31,22 @@ pub struct BuildJob {
 #[derive(Default)]
 pub struct BuildStatus {
     pub phase: BuildPhase,
+    /// When the phase began.
+    pub updated_ms: u64,
     /// Each line has its time, in Unix milliseconds.
     pub log: Vec<(u64, String)>,
     log_bytes: usize,
 }
 
-#[derive(Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum BuildPhase {
+    /// The client has not started it.
     #[default]
     Waiting,
+    /// It runs, or is queued.
     Building,
     Ready,
     Failed(String),
-}
-
-#[derive(Debug, PartialEq)]
-pub enum StartRefusal {
-    TooManyRunning { max: usize },
-    AlreadyStarted,
 }
 
 impl BuildJob {
@@ -51,8 +54,14 @@ impl BuildJob {
         read(&lock(&self.status))
     }
 
-    fn is_running(&self) -> bool {
+    fn is_building(&self) -> bool {
         lock(&self.status).phase == BuildPhase::Building
+    }
+
+    fn set_phase(&self, phase: BuildPhase) {
+        let mut status = lock(&self.status);
+        status.phase = phase;
+        status.updated_ms = units::now_ms();
     }
 
     pub(super) fn log(&self, line: String) {
@@ -62,65 +71,132 @@ impl BuildJob {
             status.log.push((units::now_ms(), line));
         }
     }
+}
 
-    pub(super) fn finish(&self, outcome: Result<(), String>) {
-        lock(&self.status).phase = outcome.map_or_else(BuildPhase::Failed, |()| BuildPhase::Ready);
+#[derive(Default)]
+struct Jobs {
+    /// These are in the order of their last change of phase, so those that are building form the queue.
+    all: Vec<Arc<BuildJob>>,
+    /// How many of an owner's builds run at once, as the config said at the last start.
+    max_running: usize,
+}
+
+impl Jobs {
+    fn building<'a>(&'a self, owner: &'a str) -> impl Iterator<Item = &'a Arc<BuildJob>> {
+        self.all.iter().filter(move |job| job.owner == owner && job.is_building())
+    }
+
+    fn has_turn(&self, job: &BuildJob) -> bool {
+        self.building(&job.owner).take(self.max_running).any(|other| other.id == job.id)
+    }
+
+    fn advance(&mut self, job: &Arc<BuildJob>, phase: BuildPhase) {
+        job.set_phase(phase);
+        self.all.retain(|other| other.id != job.id);
+        self.all.push(job.clone());
+        let is_idle = |other: &Arc<BuildJob>| other.owner == job.owner && !other.is_building();
+        if self.all.iter().filter(|other| is_idle(other)).count() > MAX_REMEMBERED
+            && let Some(stalest) = self.all.iter().position(is_idle)
+        {
+            self.all.remove(stalest);
+        }
     }
 }
 
-/// The oldest comes first.
 #[derive(Default)]
-pub struct BuildJobs(Mutex<VecDeque<Arc<BuildJob>>>);
+pub struct BuildJobs(watch::Sender<Jobs>);
 
 impl BuildJobs {
     pub fn add(&self, owner: &str, name: &str, aliases: BTreeSet<String>, size: Size) -> Arc<BuildJob> {
-        let id = hex::encode(ids::random::<16>());
         let job = Arc::new(BuildJob {
-            id,
+            id: hex::encode(ids::random::<16>()),
             name: name.into(),
             aliases,
             size,
+            created_ms: units::now_ms(),
             owner: owner.into(),
             status: Mutex::default(),
         });
-        let mut jobs = lock(&self.0);
-        if jobs.iter().filter(|job| job.owner == owner).count() >= MAX_REMEMBERED
-            && let Some(oldest) = jobs.iter().position(|job| job.owner == owner && !job.is_running())
-        {
-            jobs.remove(oldest);
-        }
-        jobs.push_back(job.clone());
+        self.0.send_modify(|jobs| jobs.advance(&job, BuildPhase::Waiting));
         job
     }
 
     pub fn of(&self, owner: &str) -> Vec<Arc<BuildJob>> {
-        lock(&self.0).iter().filter(|job| job.owner == owner).cloned().collect()
+        self.0.borrow().all.iter().filter(|job| job.owner == owner).cloned().collect()
     }
 
-    pub fn mark_started(&self, job: &BuildJob) -> Result<(), StartRefusal> {
-        let jobs = lock(&self.0);
-        if jobs.iter().filter(|other| other.owner == job.owner && other.is_running()).count() >= MAX_RUNNING {
-            return Err(StartRefusal::TooManyRunning { max: MAX_RUNNING });
-        }
-        let phase = &mut lock(&job.status).phase;
-        if *phase != BuildPhase::Waiting {
-            return Err(StartRefusal::AlreadyStarted);
-        }
-        *phase = BuildPhase::Building;
-        Ok(())
+    /// Forgets a template's builds, but for those that run or are queued.
+    pub fn forget(&self, owner: &str, name: &str) {
+        self.0.send_modify(|jobs| {
+            jobs.all.retain(|job| job.owner != owner || job.name != name || job.is_building())
+        });
+    }
+
+    /// Puts a build at the end of its owner's queue, where it stays until [`Self::finish`].
+    pub fn enqueue(&self, job: &Arc<BuildJob>, max_running: usize) -> Result<()> {
+        let mut outcome = Ok(());
+        self.0.send_modify(|jobs| {
+            jobs.max_running = max_running;
+            let ahead = jobs.building(&job.owner).count();
+            outcome = if job.with_status(|status| status.phase != BuildPhase::Waiting) {
+                Err(error!(Refused, "the build has started already; request another"))
+            } else if ahead >= max_running.saturating_add(MAX_QUEUED) {
+                // Harbor waits only if it finds the words "maximum number of concurrent".
+                let refusal = error!(
+                    Exhausted,
+                    "the maximum number of concurrent builds ({max_running}) has been reached, and \
+                     {MAX_QUEUED} more are queued; wait for one to end"
+                );
+                Err(refusal.with_retry_after(RETRY_AFTER))
+            } else {
+                if ahead >= max_running {
+                    job.log(format!(
+                        "queued, with {ahead} ahead of it; a key's builds run {max_running} at a time"
+                    ));
+                }
+                jobs.advance(job, BuildPhase::Building);
+                Ok(())
+            };
+        });
+        outcome
+    }
+
+    pub async fn wait_for_turn(&self, job: &BuildJob) {
+        let _ = self.0.subscribe().wait_for(|jobs| jobs.has_turn(job)).await;
+    }
+
+    pub fn finish(&self, job: &Arc<BuildJob>, outcome: Result<(), String>) {
+        let phase = outcome.map_or_else(BuildPhase::Failed, |()| BuildPhase::Ready);
+        self.0.send_modify(|jobs| jobs.advance(job, phase));
     }
 }
 
 #[test]
-fn one_owners_builds_are_bounded_and_cost_another_nothing() {
+fn one_owners_builds_queue_in_order_are_bounded_and_cost_another_nothing() {
     let jobs = BuildJobs::default();
     let add = |owner| jobs.add(owner, "app", BTreeSet::new(), Size::default());
+    let has_turn = |job: &Arc<BuildJob>| jobs.0.borrow().has_turn(job);
     let other = add("b");
-    let running: Vec<_> = (0..MAX_RUNNING).map(|_| add("a")).collect();
-    running.iter().try_for_each(|job| jobs.mark_started(job)).unwrap();
+    let registered_first = add("a");
+    let mut queue: Vec<_> = (0..3).map(|_| add("a")).chain([registered_first]).collect();
+    queue.iter().try_for_each(|job| jobs.enqueue(job, 2)).unwrap();
+    while queue.len() < 2 + MAX_QUEUED {
+        queue.push(add("a"));
+        jobs.enqueue(&queue[queue.len() - 1], 2).unwrap();
+    }
+    let refusal = jobs.enqueue(&add("a"), 2).unwrap_err();
+    assert!(refusal.to_string().contains("maximum number of concurrent") && refusal.retry_after().is_some());
     (0..2 * MAX_REMEMBERED).for_each(|_| _ = add("a"));
-    assert_eq!(jobs.mark_started(&add("a")), Err(StartRefusal::TooManyRunning { max: MAX_RUNNING }));
-    assert_eq!((jobs.of("a").len(), &jobs.of("a")[0].id), (MAX_REMEMBERED, &running[0].id));
-    assert_eq!((jobs.of("b").len(), jobs.mark_started(&other)), (1, Ok(())));
-    assert_eq!(jobs.mark_started(&other), Err(StartRefusal::AlreadyStarted));
+    assert_eq!(jobs.of("a").len(), MAX_REMEMBERED + queue.len());
+
+    jobs.enqueue(&other, 2).unwrap();
+    assert!(has_turn(&other) && jobs.enqueue(&other, 2).is_err());
+    for (at, job) in queue.iter().enumerate() {
+        assert!(queue.iter().enumerate().all(|(place, job)| has_turn(job) == (at..at + 2).contains(&place)));
+        assert_eq!(job.with_status(|status| status.log.len()), usize::from(at >= 2));
+        jobs.finish(job, Ok(()));
+        add("a");
+        assert!(jobs.of("a").iter().any(|known| known.id == job.id));
+    }
+    assert_eq!((jobs.of("a").len(), jobs.of("b").len()), (MAX_REMEMBERED, 1));
 }

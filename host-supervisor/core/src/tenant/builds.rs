@@ -7,12 +7,12 @@ use std::sync::Arc;
 use airlock_common::config::BackendChoice;
 use airlock_common::error::{Context, Error, Result};
 use airlock_common::progress::Progress;
+use airlock_common::task::{spawn_detached, spawn_uncancellable};
 use airlock_egress::Rules;
 use airlock_image::{Inputs, Recipe};
 use airlock_vmm::Size;
-use tracing::Instrument;
 
-use super::build_jobs::{BuildJob, StartRefusal};
+use super::build_jobs::BuildJob;
 use super::scope::Tenant;
 use crate::admission;
 use crate::records::TemplateRecord;
@@ -50,18 +50,34 @@ impl Tenant {
         self.all.builds.of(&self.owner)
     }
 
-    /// `describe` words a failure for the owner, once.
+    /// Forgets a template's builds, but for those that run or are queued.
+    pub fn forget_builds(&self, name: &str) {
+        self.all.builds.forget(&self.owner, name);
+    }
+
+    /// Queues a build. `describe` words a failure for the owner, once.
     pub fn start_build(
         &self,
         job: Arc<BuildJob>,
         spec: BuildSpec,
         describe: fn(Error) -> String,
-    ) -> Result<(), StartRefusal> {
-        self.all.builds.mark_started(&job)?;
-        let tenant = self.clone();
-        let building = async move { job.finish(tenant.build(&job, spec).await.map_err(describe)) };
-        tokio::spawn(building.in_current_span());
+    ) -> Result<()> {
+        self.all.builds.enqueue(&job, self.config()?.builds.running.get())?;
+        let all = self.all.clone();
+        let building = self.clone().build_in_turn(job.clone(), spec);
+        spawn_detached(Box::pin(async move {
+            // A build that panics must still leave the queue.
+            let outcome = spawn_uncancellable(building).await;
+            all.builds.finish(&job, outcome.map_err(describe));
+        }));
         Ok(())
+    }
+
+    /// A stop ends the builds that run, and so gives the queued ones their turn, which they then give up.
+    async fn build_in_turn(self, job: Arc<BuildJob>, spec: BuildSpec) -> Result<()> {
+        self.all.builds.wait_for_turn(&job).await;
+        self.supervisor().templates().check_not_stopped().await?;
+        self.build(&job, spec).await
     }
 
     /// The template is built under a temporary name, so that only the aliases that were asked for move.

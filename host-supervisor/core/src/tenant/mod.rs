@@ -7,7 +7,7 @@ mod routing;
 mod sandboxes;
 mod scope;
 
-pub use self::build_jobs::{BuildJob, BuildPhase, BuildStatus, StartRefusal};
+pub use self::build_jobs::{BuildJob, BuildPhase, BuildStatus};
 pub use self::builds::BuildSpec;
 pub use self::routing::{Intent, Route, Router, Unreachable};
 pub use self::sandboxes::{NewSandbox, StartFrom};

@@ -12,6 +12,7 @@ use airlock_egress::Rules;
 use airlock_vmm::Size;
 
 use super::scope::Tenant;
+use crate::admission;
 use crate::launcher::RestoreOptions;
 use crate::records::{SandboxRecord, State, TimeoutPolicy, check_env_over, with_idempotency_key};
 use crate::sandbox::{Request, Sandbox};
@@ -125,6 +126,10 @@ impl Tenant {
     pub async fn fork(&self, source: Sandbox, count: u32, ttl_ms: u64) -> Result<Vec<SandboxRecord>> {
         let parent = source.view().record;
         self.check_owns(&parent.owner)?;
+        // Each node of a cluster has a quota of its own.
+        if self.all.cluster.is_none() {
+            admission::check_fork_count(&self.config()?, &self.owner, parent.setup.machine, count)?;
+        }
         let options = ForkOptions {
             timeout_policy: parent.timeout_policy,
             notes: with_idempotency_key(parent.notes, None),

@@ -83,7 +83,7 @@ impl Tenant {
         self.config().map(drop)
     }
 
-    pub(super) fn config(&self) -> Result<Config> {
+    pub fn config(&self) -> Result<Config> {
         let supervisor = self.supervisor();
         Config::load(supervisor.home())
             .and_then(|config| supervisor.gateway().check("", &Rules::default()).map(|_| config))

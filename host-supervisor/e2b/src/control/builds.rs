@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use airlock_common::ids;
 use airlock_core::template;
-use airlock_core::tenant::{BuildJob, BuildPhase, BuildSpec, BuildStatus, StartRefusal, Tenant};
+use airlock_core::tenant::{BuildJob, BuildPhase, BuildSpec, BuildStatus, Tenant};
 use airlock_vmm::Size;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -100,16 +100,8 @@ pub async fn start(
         ready: plan.ready_cmd.clone().unwrap_or_default(),
         fill_context: Box::new(move |context| plan.unpack_context(&owner, context)),
     };
-    match tenant.start_build(job, spec, |error| Failure::from(error).message) {
-        Ok(()) => Ok(StatusCode::ACCEPTED),
-        Err(StartRefusal::TooManyRunning { max }) => Err(Failure::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            format_args!("{max} builds are running; wait for one"),
-        )),
-        Err(StartRefusal::AlreadyStarted) => {
-            Err(Failure::new(StatusCode::CONFLICT, "the build has started already; request another"))
-        }
-    }
+    tenant.start_build(job, spec, |error| Failure::from(error).message)?;
+    Ok(StatusCode::ACCEPTED)
 }
 
 pub async fn status(

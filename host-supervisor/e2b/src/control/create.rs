@@ -71,7 +71,7 @@ pub async fn create(
 
 fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<NewSandbox> {
     new.unknown.refuse()?;
-    tenant.check_config()?;
+    let config = tenant.config()?;
     let ttl_ms = millis(new.timeout.unwrap_or(DEFAULT_TIMEOUT_S));
     let timeout_policy = TimeoutPolicy {
         pauses: new.auto_pause.unwrap_or(false),
@@ -82,14 +82,14 @@ fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<New
         is_suspended: false,
     };
     let network = new.network.unwrap_or_default();
-    let mut notes = Notes::default();
+    let wanted = new.template.unwrap_or_else(|| BASE.into());
+    let mut notes = Notes { is_public: config.e2b.public_ports, ..Notes::default() };
     network.note_ingress(&mut notes)?;
     let egress = network.egress(tenant, new.allow_internet_access, &mut notes)?;
     let env = new.env_vars.unwrap_or_default();
     let labels = new.metadata.unwrap_or_default();
     let notes = notes.to_value();
     let size = size(new.cpu_count, new.memory_mb);
-    let wanted = new.template.unwrap_or_else(|| BASE.into());
 
     let from = match find_snapshot(tenant, &wanted) {
         Some(snapshot) => {
