@@ -23,6 +23,10 @@ impl Cluster for LocalNode {
         self.node(node).is_some()
     }
 
+    fn live_nodes(&self) -> Vec<String> {
+        self.nodes().into_iter().map(|node| node.name).collect()
+    }
+
     fn sandbox(&self, id: &str) -> Option<Arc<SandboxRecord>> {
         self.record(id)
     }

@@ -37,6 +37,9 @@ pub trait Cluster: Send + Sync {
     /// Whether a node has its lease.
     fn is_alive(&self, node: &str) -> bool;
 
+    /// Returns the nodes that have their lease, this one included.
+    fn live_nodes(&self) -> Vec<String>;
+
     fn sandbox(&self, id: &str) -> Option<Arc<SandboxRecord>>;
 
     /// Reads a record as the cluster has it now.

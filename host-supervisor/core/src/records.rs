@@ -43,6 +43,15 @@ pub struct TemplateRecord {
     pub build: String,
     /// The variables that a build from it starts with, if an SDK built it. Its sandboxes may have none of them.
     pub build_env: Option<BTreeMap<String, String>>,
+    /// Other keys may start sandboxes from it, as `OWNER/NAME`.
+    pub is_public: bool,
+}
+
+impl TemplateRecord {
+    /// A tag is a template of its own, named `NAME:TAG`.
+    pub fn name_without_tag(&self) -> &str {
+        self.name.split_once(':').map_or(&self.name, |(name, _)| name)
+    }
 }
 
 /// What runs before a template's snapshot. It runs again for each size, back end and agent.
@@ -352,6 +361,9 @@ pub struct SnapshotRecord {
     /// The object that lists its files in a cluster's bucket.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub manifest: Option<String>,
+    /// What the front end had noted of the sandbox.
+    #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
+    pub notes: serde_json::Value,
 }
 
 impl SnapshotRecord {

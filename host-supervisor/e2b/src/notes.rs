@@ -18,7 +18,11 @@ pub struct Notes {
 
 impl Notes {
     pub fn of(record: &SandboxRecord) -> Self {
-        Self::deserialize(&record.notes).unwrap_or_default()
+        Self::parse(&record.notes)
+    }
+
+    pub fn parse(notes: &Value) -> Self {
+        Self::deserialize(notes).unwrap_or_default()
     }
 
     pub fn to_value(&self) -> Value {

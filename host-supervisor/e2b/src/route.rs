@@ -7,8 +7,8 @@ use airlock_core::tenant::{Intent, Route, Router, Tenant, Unreachable};
 use airlock_http::{Forwarded, Forwarder};
 use airlock_vmm::Size;
 use axum::Json;
-use axum::body::{Body, Bytes};
-use axum::extract::{DefaultBodyLimit, FromRequest, Request};
+use axum::body::{Body, Bytes, to_bytes};
+use axum::extract::{DefaultBodyLimit, FromRequest, Query, Request};
 use axum::http::header::HOST;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -64,9 +64,20 @@ impl Routing<'_> {
                     uri.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("owner="));
                 router.to_builder(owner.unwrap_or_default())
             }
-            (["templates"], Method::POST, Some(tenant))
-            | (["templates", _, "files" | "builds", ..], _, Some(tenant)) => {
-                router.to_builder(tenant.owner())
+            (["templates", "aliases", _] | ["templates", _, "tags"], ..)
+            | (["templates", "tags"], Method::POST | Method::DELETE, _) => Route::Here,
+            (["templates", id], Method::DELETE, Some(tenant))
+                if control::find_snapshot(&tenant, id).is_some() =>
+            {
+                Route::Here
+            }
+            // Only that node knows the builds that have left no record.
+            (["templates", ..], _, Some(tenant)) => router.to_builder(tenant.owner()),
+            (["sandboxes", "metrics"], Method::GET, Some(tenant)) => {
+                return self.gather_samples(request, &tenant).await;
+            }
+            (["sandboxes", id, "logs"], Method::GET, Some(tenant)) => {
+                return self.find_logs(request, &tenant, id).await;
             }
             (["sandboxes"], Method::POST, Some(tenant)) if self.forwarded.hops == 0 => {
                 return self.route_create(request, &tenant).await;
@@ -125,6 +136,37 @@ impl Routing<'_> {
             Err(_) => true,
         };
         if has_failed && self.router.fits_here(&requirements) { Ok(Routed::Here(request())) } else { routed }
+    }
+
+    /// Adds the other nodes' samples to the request. A node that can't be reached has none.
+    async fn gather_samples(&self, request: Request, tenant: &Tenant) -> Outcome<Routed> {
+        let (mut head, body) = request.into_parts();
+        let query = Query::try_from_uri(&head.uri).map_err(Failure::invalid)?;
+        let nodes = self.router.other_holders(tenant, &control::sampled_ids(&query)?);
+        let mut gathered = control::LatestSamples::default();
+        for node in nodes {
+            if let Ok(reply) = self.forward(&node, Request::from_parts(head.clone(), Body::empty())).await
+                && let Ok(reply) = to_bytes(reply.into_body(), control::MAX_BODY_BYTES).await
+                && let Ok(theirs) = serde_json::from_slice::<control::LatestSamples>(&reply)
+            {
+                gathered.sandboxes.extend(theirs.sandboxes);
+            }
+        }
+        head.extensions.insert(gathered);
+        Ok(Routed::Here(Request::from_parts(head, body)))
+    }
+
+    /// The first node that has logs of the sandbox answers, and this one is the last to try.
+    async fn find_logs(&self, request: Request, tenant: &Tenant, id: &str) -> Outcome<Routed> {
+        let (head, body) = request.into_parts();
+        for node in self.router.others_with_history(tenant, id) {
+            if let Ok(reply) = self.forward(&node, Request::from_parts(head.clone(), Body::empty())).await
+                && reply.status().is_success()
+            {
+                return Ok(Routed::Answered(reply));
+            }
+        }
+        Ok(Routed::Here(Request::from_parts(head, body)))
     }
 
     async fn follow(&self, route: Route, request: Request) -> Outcome<Routed> {

@@ -20,6 +20,7 @@ use tokio::time::{Instant, timeout};
 use tonic::{Response, Status};
 
 use super::clock::ClockSetting;
+use super::samples::{Meter, Series};
 use crate::history::Recorder;
 
 /// How long the host goes on trying to reach an agent that does not answer.
@@ -41,6 +42,8 @@ pub struct Guest {
     clock: std::sync::Mutex<ClockSetting>,
     /// This is set once the guest is a sandbox's, and its jobs are no longer the supervisor's own.
     pub(super) recorder: OnceLock<Arc<Recorder>>,
+    /// This is set if the answers to pings are to be kept.
+    sampling: OnceLock<(std::sync::Mutex<Meter>, Series)>,
 }
 
 struct Link {
@@ -108,7 +111,13 @@ impl Guest {
             gate: watch::Sender::new(Gate::Open),
             clock: ClockSetting::now().into(),
             recorder: OnceLock::new(),
+            sampling: OnceLock::new(),
         }
+    }
+
+    /// From now on, the answers to pings become samples in `series`.
+    pub(crate) fn keep_samples(&self, cpus: u32, series: Series) {
+        let _ = self.sampling.set((Meter::new(cpus).into(), series));
     }
 
     /// Fails every request, now and later, with `reason`.
@@ -224,8 +233,13 @@ impl Guest {
     /// Succeeds if the agent answers at all, and says whether its clock needs setting.
     pub async fn ping(&self, deadline: Duration) -> Result<bool> {
         let asked = units::since_epoch();
-        let reported = self.stats(deadline).await?.unix_nanos;
-        Ok(lock(&self.clock).is_stale(reported, asked..=units::since_epoch()))
+        let stats = self.stats(deadline).await?;
+        if let Some((meter, series)) = self.sampling.get().filter(|_| stats != Stats::default())
+            && let Some(sample) = lock(meter).read(&stats)
+        {
+            series.push(sample);
+        }
+        Ok(lock(&self.clock).is_stale(stats.unix_nanos, asked..=units::since_epoch()))
     }
 
     /// Any other answer gives zeros.

@@ -14,6 +14,7 @@ use rusqlite::ErrorCode;
 use tokio::sync::{Notify, broadcast};
 
 use super::entry::{Class, Entry, Subject};
+use super::page::Page;
 use super::redact::{self, Part, Values};
 use super::table::Table;
 
@@ -149,6 +150,16 @@ impl History {
             receiver
         });
         Ok(Reading { earlier, later })
+    }
+
+    /// Returns `None` if there is no entry at all of that owner's sandbox.
+    pub(crate) fn page(&self, owner: &str, sandbox: &str, mut page: Page) -> Result<Option<Vec<Entry>>> {
+        // A follower never asks for a millisecond again, so the last one must be over before it is read.
+        page.unix_ms = *page.unix_ms.start()..=units::now_ms().min(*page.unix_ms.end());
+        std::thread::sleep(Duration::from_millis(1));
+        let stored = &mut *lock(&self.stored);
+        self.store_queue(stored);
+        self.with_table(stored, |table| table.page(owner, sandbox, &page))
     }
 
     /// Returns only what has been stored, and so is quick.

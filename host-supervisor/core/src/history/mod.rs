@@ -9,10 +9,12 @@
 mod describe;
 mod entry;
 mod log;
+mod page;
 mod recorder;
 mod redact;
 mod table;
 
 pub use self::entry::{Entry, Subject};
 pub use self::log::{History, Reading};
+pub use self::page::{Page, Severity};
 pub(crate) use self::recorder::{Recorder, TrackedJob};

@@ -6,6 +6,7 @@ use std::path::Path;
 use rusqlite::{Connection, Result, Row};
 
 use super::entry::{Class, Entry, Subject};
+use super::page::Page;
 
 /// These two count each class apart.
 const MAX_PER_SANDBOX: i64 = 5_000;
@@ -25,6 +26,8 @@ const SCHEMA: &str = "
     );
     CREATE INDEX IF NOT EXISTS by_sandbox ON entries (sandbox, class);
     CREATE INDEX IF NOT EXISTS by_owner ON entries (class, owner)";
+
+const ENTRY_COLUMNS: &str = "sandbox, name, owner, unix_ms, kind, detail, from_guest";
 
 /// The oldest entry that stays becomes a gap, so that a flood can't erase others unnoticed.
 const MARK_CUT: &str = "
@@ -84,21 +87,35 @@ impl Table {
     /// The oldest comes first.
     pub fn entries(&self, sandbox: Option<&str>) -> Result<Vec<Entry>> {
         let filter = if sandbox.is_some() { "sandbox = ?" } else { "? IS NULL" };
-        let query = format!(
-            "SELECT sandbox, name, owner, unix_ms, kind, detail, from_guest FROM entries WHERE {filter}
-             ORDER BY unix_ms, serial"
-        );
-        let entry = |row: &Row| {
-            Ok(Entry {
-                sandbox: subject(row)?,
-                unix_ms: row.get::<_, i64>(3)? as u64,
-                kind: row.get(4)?,
-                detail: row.get(5)?,
-                from_guest: row.get(6)?,
-            })
-        };
+        let query = format!("SELECT {ENTRY_COLUMNS} FROM entries WHERE {filter} ORDER BY unix_ms, serial");
         self.connection.prepare(&query)?.query_map([sandbox], entry)?.collect()
     }
+
+    /// Returns `None` if there is no entry at all of that owner's sandbox.
+    pub fn page(&self, owner: &str, sandbox: &str, page: &Page) -> Result<Option<Vec<Entry>>> {
+        let theirs = "FROM entries WHERE sandbox = ? AND owner = ?";
+        if !self.connection.prepare_cached(&format!("SELECT 1 {theirs}"))?.exists((sandbox, owner))? {
+            return Ok(None);
+        }
+        let order = if page.is_newest_first { "DESC" } else { "ASC" };
+        let mut query = self.connection.prepare_cached(&format!(
+            "SELECT {ENTRY_COLUMNS} {theirs} AND unix_ms BETWEEN ? AND ? ORDER BY unix_ms {order}, serial {order}"
+        ))?;
+        let [from, to] =
+            [page.unix_ms.start(), page.unix_ms.end()].map(|&ms| i64::try_from(ms).unwrap_or(i64::MAX));
+        let entries = query.query_map((sandbox, owner, from, to), entry)?;
+        page.pick(entries).map(Some)
+    }
+}
+
+fn entry(row: &Row) -> Result<Entry> {
+    Ok(Entry {
+        sandbox: subject(row)?,
+        unix_ms: row.get::<_, i64>(3)? as u64,
+        kind: row.get(4)?,
+        detail: row.get(5)?,
+        from_guest: row.get(6)?,
+    })
 }
 
 fn subject(row: &Row) -> Result<Subject> {

@@ -16,7 +16,7 @@ use super::task::{Dependencies, Initial, SandboxTask};
 use super::view::{GuestAccess, View, not_running, removed};
 use crate::admission::RETRY_AFTER;
 use crate::disk_guard::DiskGuard;
-use crate::guest::Guest;
+use crate::guest::{Guest, Series};
 use crate::records::SandboxRecord;
 use crate::snapshot::Snapshot;
 
@@ -29,6 +29,7 @@ pub struct Sandbox {
     id: String,
     name: String,
     pub egress: Arc<Egress>,
+    pub(super) samples: Series,
     disk_guard: Arc<DiskGuard>,
     requests: mpsc::Sender<Envelope>,
     view: watch::Receiver<View>,
@@ -44,6 +45,7 @@ impl Sandbox {
             id: task.record.id.clone(),
             name: task.record.name.clone(),
             egress: task.egress.clone(),
+            samples: task.samples.clone(),
             disk_guard: task.deps.disk_guard.clone(),
             requests,
             view: task.view.subscribe(),

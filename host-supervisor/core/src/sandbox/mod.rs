@@ -6,6 +6,7 @@ mod handle;
 mod health;
 mod hooks;
 mod idle;
+mod metrics;
 mod migration;
 mod request;
 mod resize;

@@ -146,6 +146,7 @@ impl SandboxTask {
             saved,
             stopped_ms: units::millis(stopped),
             names: names::read(&names_path(&deps.home, &self.record)),
+            notes: self.record.notes.clone(),
             trigger,
         };
         let snapshot = match keep_as {

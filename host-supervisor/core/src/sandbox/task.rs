@@ -52,7 +52,7 @@ use airlock_common::config::Config;
 use airlock_common::error::{Result, error};
 use airlock_common::home::{Folder, Home};
 use airlock_common::refusal::{HUNG_CAUSE, Refusal, STALLED_CAUSE};
-use airlock_common::{crash, files, units};
+use airlock_common::{OPERATOR, crash, files, units};
 use airlock_egress::{Egress, Rules};
 use airlock_protocol::guest::WakeRequest;
 use airlock_vmm::Vm;
@@ -69,7 +69,7 @@ use super::request::{Envelope, Reply, Request};
 use super::view::{GuestAccess, View, not_running, removed};
 use crate::admission::{Allocation, Usage, disk_is_full};
 use crate::disk_guard::DiskGuard;
-use crate::guest::Follower;
+use crate::guest::{Follower, Series};
 use crate::history::Recorder;
 use crate::launcher::{Launcher, RestoreOptions};
 use crate::layout::disk_path;
@@ -121,6 +121,7 @@ pub struct SandboxTask {
     pub(super) replaced_vm: Option<Vm>,
     pub(super) egress: Arc<Egress>,
     pub(super) recorder: Arc<Recorder>,
+    pub(super) samples: Series,
     pub(super) allocation: Allocation,
     pub(super) view: watch::Sender<View>,
     pub(super) access: watch::Sender<GuestAccess>,
@@ -147,6 +148,7 @@ impl SandboxTask {
             replaced_vm: None,
             egress,
             recorder,
+            samples: Series::default(),
             allocation,
             view,
             access,
@@ -374,6 +376,10 @@ impl SandboxTask {
     /// From now on, what the VM does goes into the history.
     fn follow_guest(&mut self, is_restored: bool) {
         if let Some(LiveVm { guest, follower: follower @ None, .. }) = &mut self.live {
+            // Only keys can ask for samples.
+            if self.record.owner != OPERATOR {
+                guest.keep_samples(self.record.setup.machine.cpus, self.samples.clone());
+            }
             *follower =
                 Some(Follower::start(guest, &self.recorder, is_restored, self.record.setup.trace_commands));
         }

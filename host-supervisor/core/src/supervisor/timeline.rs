@@ -7,7 +7,7 @@ use airlock_common::ids::Named;
 use airlock_common::task::blocking;
 
 use super::registry::Supervisor;
-use crate::history::{Reading, Subject};
+use crate::history::{Entry, Page, Reading, Subject};
 use crate::sandbox::Sandbox;
 
 impl Supervisor {
@@ -31,5 +31,16 @@ impl Supervisor {
             Ok(reading)
         })
         .await
+    }
+
+    /// Returns `None` if the history has nothing of that owner's sandbox.
+    pub(crate) async fn history_page(
+        &self,
+        owner: String,
+        id: String,
+        page: Page,
+    ) -> Result<Option<Vec<Entry>>> {
+        let history = self.history.clone();
+        blocking(move || history.page(&owner, &id, page)).await
     }
 }

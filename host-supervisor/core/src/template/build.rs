@@ -115,6 +115,7 @@ impl ImageBuild {
             startup: Startup { init: request.init, ready: ready.into() },
             build: String::new(),
             build_env: None,
+            is_public: false,
             cache_files: builder.cache_files(),
         };
         if let Some(sdk) = &request.sdk {

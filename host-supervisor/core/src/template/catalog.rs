@@ -36,6 +36,24 @@ impl Catalog {
         Ok(self.visible_to(owner)?.into_iter().find(|template| template.name == name))
     }
 
+    /// Returns every tag of an owner's template.
+    pub fn tags(&self, owner: &str, name: &str) -> Result<Vec<TemplateRecord>> {
+        let mut templates = self.store.all::<TemplateRecord>()?;
+        templates.retain(|template| template.owner == owner && template.name_without_tag() == name);
+        Ok(templates)
+    }
+
+    /// Returns every tag of the template `OWNER/NAME`, each under such a name, or none if it is private. One
+    /// private tag makes all of them so, since another node may have added a tag while it was being withdrawn.
+    pub fn published(&self, wanted: &str) -> Result<Vec<TemplateRecord>> {
+        let Some((owner, name)) = wanted.split_once('/') else { return Ok(Vec::new()) };
+        let tags = self.tags(owner, name.split(':').next().unwrap_or(name))?;
+        let qualified = |tag: TemplateRecord| {
+            tag.is_public.then(|| TemplateRecord { name: format!("{owner}/{}", tag.name), ..tag })
+        };
+        Ok(tags.into_iter().map(qualified).collect::<Option<_>>().unwrap_or_default())
+    }
+
     /// Builds the template if this is its first use.
     pub async fn built_in(&self, wanted: BuiltIn, debian: DebianBuilder) -> Result<TemplateRecord> {
         let name = wanted.name();

@@ -41,6 +41,8 @@ pub struct Templates {
     /// queue behind.
     builds: RwLock<()>,
     stopping: Arc<AtomicBool>,
+    /// Whatever rewrites the records of tags holds this.
+    tagging: tokio::sync::Mutex<()>,
 }
 
 impl Templates {
@@ -54,6 +56,7 @@ impl Templates {
             names: KeyedLocks::default(),
             builds: RwLock::default(),
             stopping: Arc::default(),
+            tagging: Default::default(),
         }
     }
 
@@ -107,6 +110,10 @@ impl Templates {
             let debian =
                 DebianBuilder { vms: self.vms.clone(), vmm: vmm.clone(), config: config.clone(), progress };
             return self.catalog.built_in(built_in, debian).await;
+        }
+        if owner != OPERATOR && name.contains('/') {
+            let found = self.catalog.published(name)?.into_iter().find(|template| template.name == *name);
+            return found.ok_or_else(|| Refusal::NoTemplate(name.clone()).into_error());
         }
         // A mistyped name must not fetch a stranger's image.
         if !name.contains([':', '/', '@']) {
@@ -174,18 +181,44 @@ impl Templates {
 
     /// Gives a template more names, each a record of its own. A template that had one of them is replaced.
     pub(crate) async fn alias(&self, template: &TemplateRecord, names: &BTreeSet<String>) -> Result<()> {
+        let _tagging = self.tagging.lock().await;
         let known = self.list(&template.owner)?;
+        let is_public = |name: &str| {
+            self.published(&format!("{}/{name}", template.owner)).is_ok_and(|tags| !tags.is_empty())
+        };
+        // The names are tags of one template.
+        let is_public = names.first().is_some_and(|name| is_public(name));
         let record = |name: &String| {
             let old = known.iter().find(|old| old.owner == template.owner && old.name == *name);
             let id = old.map_or_else(ids::new, |old| old.id.clone());
-            TemplateRecord { id, name: name.clone(), created_ms: units::now_ms(), ..template.clone() }
+            TemplateRecord {
+                id,
+                name: name.clone(),
+                created_ms: units::now_ms(),
+                is_public,
+                ..template.clone()
+            }
         };
         let records: Vec<_> = names.iter().map(record).collect();
         self.store.put_all(&Vec::from_iter(&records)).await?;
         self.store.sync()
     }
 
+    pub(crate) fn published(&self, wanted: &str) -> Result<Vec<TemplateRecord>> {
+        self.catalog.published(wanted)
+    }
+
+    /// Changes every tag of a template. Later tags and builds keep the choice.
+    pub(crate) async fn set_public(&self, owner: &str, name: &str, is_public: bool) -> Result<()> {
+        let _tagging = self.tagging.lock().await;
+        let mut tags = self.catalog.tags(owner, name)?;
+        tags.iter_mut().for_each(|tag| tag.is_public = is_public);
+        self.store.put_all(&Vec::from_iter(&tags)).await?;
+        self.store.sync()
+    }
+
     pub(crate) async fn delete(&self, template: &TemplateRecord) -> Result<()> {
+        let _tagging = self.tagging.lock().await;
         self.store.delete(template).await
     }
 

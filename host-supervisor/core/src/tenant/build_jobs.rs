@@ -49,6 +49,12 @@ pub enum BuildPhase {
     Failed(String),
 }
 
+impl BuildStatus {
+    pub fn ready() -> Self {
+        Self { phase: BuildPhase::Ready, ..Self::default() }
+    }
+}
+
 impl BuildJob {
     pub fn with_status<T>(&self, read: impl FnOnce(&BuildStatus) -> T) -> T {
         read(&lock(&self.status))
@@ -125,11 +131,13 @@ impl BuildJobs {
         self.0.borrow().all.iter().filter(|job| job.owner == owner).cloned().collect()
     }
 
-    /// Forgets a template's builds, but for those that run or are queued.
-    pub fn forget(&self, owner: &str, name: &str) {
-        self.0.send_modify(|jobs| {
-            jobs.all.retain(|job| job.owner != owner || job.name != name || job.is_building())
-        });
+    /// Forgets a template's builds, but for those that run or are queued. Returns whether there were any to forget.
+    pub fn forget(&self, owner: &str, name: &str) -> bool {
+        self.0.send_if_modified(|jobs| {
+            let before = jobs.all.len();
+            jobs.all.retain(|job| job.owner != owner || job.name != name || job.is_building());
+            jobs.all.len() < before
+        })
     }
 
     /// Puts a build at the end of its owner's queue, where it stays until [`Self::finish`].

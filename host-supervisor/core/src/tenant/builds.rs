@@ -50,9 +50,9 @@ impl Tenant {
         self.all.builds.of(&self.owner)
     }
 
-    /// Forgets a template's builds, but for those that run or are queued.
-    pub fn forget_builds(&self, name: &str) {
-        self.all.builds.forget(&self.owner, name);
+    /// Forgets a template's builds, but for those that run or are queued. Returns whether there were any to forget.
+    pub fn forget_builds(&self, name: &str) -> bool {
+        self.all.builds.forget(&self.owner, name)
     }
 
     /// Queues a build. `describe` words a failure for the owner, once.

@@ -3,6 +3,7 @@
 //! The front end passes the request on. The node that gets it checks the credentials; they matter here only
 //! because no stranger's request may cause anything costly.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use airlock_common::error::Result;
@@ -118,6 +119,25 @@ impl Router<'_> {
             Some(record) if record.owner == tenant.owner => self.to_sandbox(id, intent, true).await,
             _ => Ok(Route::Here),
         }
+    }
+
+    /// Returns the other nodes that hold some of these sandboxes. A forwarded request is for this node's only.
+    pub fn other_holders(&self, tenant: &Tenant, ids: &[&str]) -> BTreeSet<String> {
+        let records = ids.iter().filter_map(|id| self.cluster.sandbox(id));
+        let own = records.filter(|record| record.owner == tenant.owner);
+        own.filter_map(|record| record.node().map(String::from)).filter(|node| self.may_ask(node)).collect()
+    }
+
+    /// Returns the other nodes that may have a sandbox's history. Nothing says where one that is gone was.
+    pub fn others_with_history(&self, tenant: &Tenant, id: &str) -> BTreeSet<String> {
+        match self.cluster.sandbox(id).filter(|record| record.owner == tenant.owner) {
+            Some(_) => self.other_holders(tenant, &[id]),
+            None => self.cluster.live_nodes().into_iter().filter(|node| self.may_ask(node)).collect(),
+        }
+    }
+
+    fn may_ask(&self, node: &str) -> bool {
+        !self.is_forwarded && node != self.cluster.this_node() && self.cluster.is_alive(node)
     }
 
     /// `has_token` says that the front end has checked a token of this sandbox.

@@ -13,6 +13,7 @@ use airlock_egress::{Rules, SecretRecord};
 
 use super::build_jobs::BuildJobs;
 use crate::cluster::Cluster;
+use crate::history::{Entry, Page};
 use crate::records::{SandboxRecord, TemplateRecord};
 use crate::sandbox::Sandbox;
 use crate::snapshot::Snapshot;
@@ -100,6 +101,12 @@ impl Tenant {
         self.all.records(|record| record.owner == self.owner)
     }
 
+    /// Reads this node's history of a sandbox, which may be gone. Returns `None` unless it is or was the owner's.
+    pub async fn history(&self, id: &str, page: Page) -> Result<Option<Vec<Entry>>> {
+        let entries = self.supervisor().history_page(self.owner.clone(), id.into(), page).await?;
+        Ok(entries.or_else(|| self.sandbox(id).map(|_| Vec::new())))
+    }
+
     /// The oldest comes first.
     pub fn snapshots(&self) -> Vec<Arc<Snapshot>> {
         let mut snapshots = self.supervisor().snapshots().list();
@@ -115,6 +122,21 @@ impl Tenant {
     /// Returns the owner's templates and the built-in ones, by name.
     pub fn templates(&self) -> Result<Vec<TemplateRecord>> {
         self.supervisor().templates().list(&self.owner)
+    }
+
+    /// Returns the tags of the public template `OWNER/NAME`, under such names. Its owner must still have a key.
+    pub fn published_templates(&self, wanted: &str) -> Result<Vec<TemplateRecord>> {
+        let mut tags = self.supervisor().templates().published(wanted)?;
+        tags.retain(|tag| self.supervisor().keys().has_key(&tag.owner));
+        Ok(tags)
+    }
+
+    pub async fn set_template_public(&self, name: String, is_public: bool) -> Result<()> {
+        let tenant = self.clone();
+        spawn_uncancellable(async move {
+            tenant.supervisor().templates().set_public(&tenant.owner, &name, is_public).await
+        })
+        .await
     }
 
     /// Gives a template more names. A template that had one of them is replaced.

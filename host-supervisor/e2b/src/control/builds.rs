@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use airlock_common::ids;
+use airlock_core::records::TemplateRecord;
 use airlock_core::template;
 use airlock_core::tenant::{BuildJob, BuildPhase, BuildSpec, BuildStatus, Tenant};
 use airlock_vmm::Size;
@@ -21,7 +22,7 @@ use super::sizes;
 use super::times::timestamp;
 use crate::failure::{Failure, Outcome, UnknownFields, parse};
 
-const MAX_LINES_IN_A_REPLY: usize = 100;
+pub const MAX_LINES_IN_A_REPLY: usize = 100;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -42,7 +43,36 @@ struct Params {
 
 fn find(tenant: &Tenant, (name, build): &(String, String)) -> Outcome<Arc<BuildJob>> {
     let found = tenant.builds().into_iter().find(|job| job.name == *name && names::uuid(&job.id) == *build);
-    found.ok_or_else(|| Failure::not_found("build", build))
+    // Harbor would take the words "not found" for a build that is yet to appear, and wait for it.
+    let message = format!("the build {build:?} is unknown, or was forgotten at a restart; request another");
+    found.ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, message))
+}
+
+/// A build that only its template's record tells of is ready, and has no log.
+pub fn with_status<T>(
+    tenant: &Tenant,
+    ids: &(String, String),
+    read: impl FnOnce(&BuildStatus) -> T,
+) -> Outcome<T> {
+    let unknown = match find(tenant, ids) {
+        Ok(job) => return Ok(job.with_status(read)),
+        Err(unknown) => unknown,
+    };
+    let is_it = |tag: &TemplateRecord| tag.name_without_tag() == ids.0 && names::build_id(tag) == ids.1;
+    tenant.templates()?.iter().any(is_it).then(|| read(&BuildStatus::ready())).ok_or(unknown)
+}
+
+pub fn status_word(phase: &BuildPhase) -> &'static str {
+    match phase {
+        BuildPhase::Waiting => "waiting",
+        BuildPhase::Building => "building",
+        BuildPhase::Ready => "ready",
+        BuildPhase::Failed(_) => "error",
+    }
+}
+
+pub fn log_entry((unix_ms, line): &(u64, String)) -> Value {
+    json!({"timestamp": timestamp(*unix_ms), "message": line, "level": "info"})
 }
 
 pub async fn request(Extension(tenant): Caller, body: Bytes) -> Outcome<(StatusCode, Json<Value>)> {
@@ -70,10 +100,11 @@ pub async fn request(Extension(tenant): Caller, body: Bytes) -> Outcome<(StatusC
             "give a maxCpuCount and a maxMemoryMB of at least cpuCount and memoryMB",
         ));
     }
+    let is_public = names::is_public(&tenant, name)?;
     let job = tenant.add_build(name, aliases, size)?;
     let reply = json!({
         "templateID": name, "buildID": names::uuid(&job.id), "names": [name], "aliases": [name],
-        "tags": tags, "public": false,
+        "tags": tags, "public": is_public,
     });
     Ok((StatusCode::ACCEPTED, Json(reply)))
 }
@@ -109,29 +140,21 @@ pub async fn status(
     Path(ids): Path<(String, String)>,
     query: Query,
 ) -> Outcome<Json<Value>> {
-    let job = find(&tenant, &ids)?;
     let offset = page::number(&query, "logsOffset")?.unwrap_or(0);
     let limit = page::number(&query, "limit")?.unwrap_or(MAX_LINES_IN_A_REPLY).min(MAX_LINES_IN_A_REPLY);
-    Ok(Json(job.with_status(|status| describe(status, &ids, offset, limit))))
+    with_status(&tenant, &ids, |status| Json(describe(status, &ids, offset, limit)))
 }
 
 fn describe(status: &BuildStatus, ids: &(String, String), offset: usize, limit: usize) -> Value {
     let lines = || status.log.iter().skip(offset).take(limit);
-    let entry =
-        |(ms, line): &(u64, String)| json!({"timestamp": timestamp(*ms), "message": line, "level": "info"});
+    // Older SDKs stop reading the log at the first reply that says that the build is over.
+    let has_more = status.log.len() > offset.saturating_add(limit);
     let mut reply = json!({
         "templateID": ids.0,
         "buildID": ids.1,
-        "status": match status.phase {
-            BuildPhase::Waiting => "waiting",
-            // Older SDKs stop reading the log at the first reply that says that the build is over.
-            _ if status.log.len() > offset.saturating_add(limit) => "building",
-            BuildPhase::Building => "building",
-            BuildPhase::Ready => "ready",
-            BuildPhase::Failed(_) => "error",
-        },
+        "status": status_word(if has_more { &BuildPhase::Building } else { &status.phase }),
         "logs": lines().map(|(_, line)| line).collect::<Vec<_>>(),
-        "logEntries": lines().map(entry).collect::<Vec<_>>(),
+        "logEntries": lines().map(log_entry).collect::<Vec<_>>(),
     });
     if let BuildPhase::Failed(message) = &status.phase {
         reply["reason"] = json!({"message": message});

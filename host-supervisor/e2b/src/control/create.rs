@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::describe::with_tokens;
 use super::extract::{App, Caller, OwnSandbox};
-use super::names::{find_snapshot, resolve_template};
+use super::names::{find_snapshot, resolve_own_or_public};
 use super::network::Network;
 use super::sizes::size;
 use super::times::{DEFAULT_TIMEOUT_S, millis};
@@ -83,7 +83,11 @@ fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<New
     };
     let network = new.network.unwrap_or_default();
     let wanted = new.template.unwrap_or_else(|| BASE.into());
-    let mut notes = Notes { is_public: config.e2b.public_ports, ..Notes::default() };
+    let snapshot = find_snapshot(tenant, &wanted);
+    // A snapshot holds running servers, which may rely on the token that their ports needed.
+    let was_private =
+        snapshot.as_ref().is_some_and(|snapshot| !Notes::parse(&snapshot.record.notes).is_public);
+    let mut notes = Notes { is_public: config.e2b.public_ports && !was_private, ..Notes::default() };
     network.note_ingress(&mut notes)?;
     let egress = network.egress(tenant, new.allow_internet_access, &mut notes)?;
     let env = new.env_vars.unwrap_or_default();
@@ -91,7 +95,7 @@ fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<New
     let notes = notes.to_value();
     let size = size(new.cpu_count, new.memory_mb);
 
-    let from = match find_snapshot(tenant, &wanted) {
+    let from = match snapshot {
         Some(snapshot) => {
             let machine = snapshot.record.setup.machine;
             if ![0, machine.cpus].contains(&size.cpus)
@@ -101,9 +105,11 @@ fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<New
             }
             StartFrom::Snapshot { snapshot, shown_as: wanted }
         }
-        None => {
-            StartFrom::Template { name: resolve_template(tenant, &wanted)?, size, backend: server.backend }
-        }
+        None => StartFrom::Template {
+            name: resolve_own_or_public(tenant, &wanted)?,
+            size,
+            backend: server.backend,
+        },
     };
     Ok(NewSandbox { from, env, labels, egress, ttl_ms, timeout_policy, notes })
 }

@@ -1,13 +1,9 @@
 //! Sandboxes as SDKs see them.
 
-use std::time::{Duration, Instant};
-
 use airlock_common::units::{self, MIB};
 use airlock_core::records;
 use airlock_core::records::SandboxRecord;
-use airlock_core::sandbox::Sandbox;
 use airlock_core::tenant::Tenant;
-use airlock_protocol::guest::{Empty, Request, Stats, reply, request};
 use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
@@ -21,9 +17,6 @@ use crate::failure::{Failure, Outcome};
 use crate::notes::Notes;
 use crate::server::Server;
 use crate::wire::{ACCESS_TOKEN, ENVD_VERSION, TRAFFIC_TOKEN};
-
-/// CPU use is the difference of two readings this far apart.
-const SAMPLE_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A lost sandbox counts as paused, since connecting to it boots it from its disk.
 fn summary(record: &SandboxRecord) -> Value {
@@ -82,8 +75,7 @@ fn labels_in(filter: &str) -> Vec<(String, String)> {
 
 fn matching(tenant: &Tenant, query: &Query) -> Outcome<Vec<SandboxRecord>> {
     let labels = labels_in(page::parameter(query, "metadata").unwrap_or_default());
-    let states: Vec<_> =
-        query.iter().filter(|(key, _)| key == "state").flat_map(|(_, states)| states.split(',')).collect();
+    let states = page::list(query, "state");
     let after = page::parameter(query, "startedAfter").map(unix_ms).transpose()?.unwrap_or(0);
     let mut records = tenant.sandboxes();
     records.retain(|record| {
@@ -108,43 +100,6 @@ pub async fn list(Extension(tenant): Caller, query: Query) -> Outcome<Response> 
 
 pub async fn list_running(Extension(tenant): Caller, query: Query) -> Outcome<Json<Vec<Value>>> {
     Ok(Json(matching(&tenant, &query)?.iter().filter(|record| record.is_running()).map(summary).collect()))
-}
-
-async fn stats(sandbox: &Sandbox) -> Option<(Stats, Instant)> {
-    let request = Request { id: String::new(), kind: Some(request::Kind::Stats(Empty {})) };
-    match sandbox.guest_if_awake().await.ok()?.call(request).await.ok()?.kind? {
-        reply::Kind::Stats(stats) => Some((stats, Instant::now())),
-        _ => None,
-    }
-}
-
-/// Takes one sample now. No history is kept, and a paused sandbox is not woken.
-pub async fn metrics(OwnSandbox(sandbox): OwnSandbox, query: Query) -> Outcome<Json<Vec<Value>>> {
-    let now_ms = units::now_ms();
-    let start = page::number(&query, "start")?.unwrap_or(0);
-    let end = page::number(&query, "end")?.unwrap_or(u64::MAX);
-    let sampling = async {
-        // A client that asks for "until now" has read its clock a moment before ours.
-        (start..=end.saturating_add(2)).contains(&(now_ms / 1000)).then_some(())?;
-        let (before, began) = stats(&sandbox).await?;
-        tokio::time::sleep(SAMPLE_INTERVAL).await;
-        let (after, ended) = stats(&sandbox).await?;
-        let cpus = sandbox.view().record.setup.machine.cpus;
-        let busy =
-            after.cpu_micros.saturating_sub(before.cpu_micros) as f64 / (ended - began).as_micros() as f64;
-        Some(json!({
-            "timestamp": timestamp(now_ms),
-            "timestampUnix": now_ms / 1000,
-            "cpuCount": cpus,
-            "cpuUsedPct": (100.0 * busy / f64::from(cpus)).min(100.0),
-            "memUsed": after.memory_used_bytes,
-            "memTotal": after.memory_total_bytes,
-            "memCache": after.memory_cached_bytes,
-            "diskUsed": after.disk_used_bytes,
-            "diskTotal": after.disk_total_bytes,
-        }))
-    };
-    Ok(Json(sampling.await.into_iter().collect()))
 }
 
 #[test]

@@ -1,10 +1,13 @@
 //! The control plane. Each request has a key, and sees only what that key's owner has.
 
 mod builds;
+mod catalog;
 mod create;
 mod describe;
 mod extract;
 mod lifecycle;
+mod logs;
+mod metrics;
 mod names;
 mod network;
 mod page;
@@ -20,10 +23,11 @@ use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum::routing::{delete, get, post, put};
+use axum::routing::{get, post, put};
 
 pub use self::describe::with_tokens;
 use self::extract::App;
+pub use self::metrics::{LatestSamples, sampled_ids};
 pub use self::names::find_snapshot;
 use crate::failure::{Failure, Outcome, unimplemented};
 use crate::server::Shared;
@@ -44,18 +48,25 @@ pub fn routes(server: Shared) -> Router {
         .route("/sandboxes/{id}/paused-retention", put(lifecycle::set_retention))
         .route("/sandboxes/{id}/fork", post(create::fork))
         .route("/sandboxes/{id}/network", put(network::replace))
-        .route("/sandboxes/{id}/metrics", get(describe::metrics))
+        .route("/sandboxes/{id}/metrics", get(metrics::over_time))
+        .route("/sandboxes/metrics", get(metrics::latest))
+        .route("/sandboxes/{id}/logs", get(logs::of_sandbox))
+        .route("/v2/sandboxes/{id}/logs", get(logs::of_sandbox_v2))
         .route("/sandboxes/{id}/snapshots", post(snapshots::create))
         .route("/snapshots", get(snapshots::list))
         .route("/secrets", get(secrets::list).post(secrets::create))
         .route("/secrets/{id}", get(secrets::info).post(secrets::update).delete(secrets::remove))
-        .route("/templates", get(templates::list))
-        .route("/templates/{id}", delete(templates::remove))
+        .route("/templates", get(catalog::list))
+        .route("/v2/templates", get(catalog::page))
+        .route("/templates/{id}", get(catalog::info).patch(templates::update).delete(templates::remove))
+        .route("/v2/templates/{id}", get(catalog::info_v2).patch(templates::update))
+        .route("/templates/{id}/builds", get(catalog::builds))
         .route("/templates/aliases/{alias}", get(templates::alias))
         .route("/templates/tags", post(templates::add_tags).delete(templates::remove_tags))
         .route("/templates/{id}/tags", get(templates::tags))
         .route("/templates/{id}/files/{hash}", get(uploads::link))
         .route("/templates/{id}/builds/{build}/status", get(builds::status))
+        .route("/templates/{id}/builds/{build}/logs", get(logs::of_build))
         .route("/v2/templates/{id}/builds/{build}", post(builds::start))
         .route("/v3/templates", post(builds::request))
         .method_not_allowed_fallback(unimplemented)

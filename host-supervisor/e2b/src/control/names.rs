@@ -50,11 +50,38 @@ pub fn resolve_template(tenant: &Tenant, wanted: &str) -> Outcome<String> {
     if template::is_built_in(name) {
         return Ok(name.into());
     }
+    pick(tenant.templates()?, wanted)
+}
+
+/// As [`resolve_template`], and also takes `OWNER/NAME` for a public template, which serves only for sandboxes.
+pub fn resolve_own_or_public(tenant: &Tenant, wanted: &str) -> Outcome<String> {
+    match without_own_prefix(tenant, wanted) {
+        own if !own.contains('/') => resolve_template(tenant, own),
+        _ => pick(tenant.published_templates(wanted)?, wanted),
+    }
+}
+
+/// A build's id may stand for the tag.
+fn pick(templates: Vec<TemplateRecord>, wanted: &str) -> Outcome<String> {
+    let name = without_default_tag(wanted);
     let is_it = |template: &TemplateRecord| {
-        template.name == name || split(name) == (split(&template.name).0, &build_id(template))
+        template.name == name || split(name) == (template.name_without_tag(), &build_id(template))
     };
-    let found = tenant.templates()?.into_iter().find(is_it);
+    let found = templates.into_iter().find(is_it);
     found.map(|template| template.name).ok_or_else(|| Failure::not_found("template", wanted))
+}
+
+/// Returns the name by which other owners know a template.
+pub fn public_name(tenant: &Tenant, name: &str) -> String {
+    format!("{}/{name}", tenant.owner())
+}
+
+pub fn without_own_prefix<'a>(tenant: &Tenant, name: &'a str) -> &'a str {
+    name.strip_prefix(&public_name(tenant, "")).unwrap_or(name)
+}
+
+pub fn is_public(tenant: &Tenant, name: &str) -> Outcome<bool> {
+    Ok(!tenant.published_templates(&public_name(tenant, name))?.is_empty())
 }
 
 pub fn is_called(snapshot: &Snapshot, wanted: &str) -> bool {

@@ -1,10 +1,8 @@
-//! An owner's templates, and their tags.
+//! Finds, tags, publishes and removes an owner's templates.
 
-use airlock_common::units::MIB;
 use airlock_core::records::TemplateRecord;
 use airlock_core::template;
 use airlock_core::tenant::Tenant;
-use airlock_vmm::Size;
 use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
@@ -13,52 +11,63 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::extract::Caller;
-use super::names::{build_id, find_snapshot, resolve_template, split, tagged_names, without_default_tag};
+use super::names::{
+    self, build_id, find_snapshot, resolve_own_or_public, resolve_template, split, tagged_names,
+    without_default_tag, without_own_prefix,
+};
 use super::times::timestamp;
-use crate::failure::{Failure, Outcome, parse};
-use crate::wire::ENVD_VERSION;
+use crate::failure::{Failure, Outcome, UnknownFields, parse};
 
 /// Returns every tag of the owner's template.
 fn tagged(tenant: &Tenant, name: &str) -> Outcome<Vec<TemplateRecord>> {
     let mut all = tenant.templates()?;
-    all.retain(|template| template.owner == tenant.owner() && split(&template.name).0 == name);
+    all.retain(|template| template.owner == tenant.owner() && template.name_without_tag() == name);
     if all.is_empty() { Err(Failure::not_found("template", name)) } else { Ok(all) }
-}
-
-pub async fn list(Extension(tenant): Caller) -> Outcome<Json<Vec<Value>>> {
-    let mut all = tenant.templates()?;
-    all.retain(|template| template.owner == tenant.owner() && !template.build.is_empty());
-    all.dedup_by(|a, b| split(&a.name).0 == split(&b.name).0);
-    let to_json = |template: &TemplateRecord| {
-        let name = split(&template.name).0;
-        let size = template.size.or(Size::DEFAULT);
-        let time = timestamp(template.created_ms);
-        json!({
-            "templateID": name, "buildID": build_id(template), "names": [name], "aliases": [name], "public": false,
-            "cpuCount": size.cpus, "memoryMB": size.memory_bytes / MIB, "diskSizeMB": size.disk_bytes / MIB,
-            "createdAt": time, "updatedAt": time, "createdBy": null, "lastSpawnedAt": null,
-            // SDKs need these two, which are not counted.
-            "spawnCount": 0, "buildCount": 0,
-            "envdVersion": ENVD_VERSION, "buildStatus": "ready",
-        })
-    };
-    Ok(Json(all.iter().map(to_json).collect()))
 }
 
 pub async fn alias(Extension(tenant): Caller, Path(alias): Path<String>) -> Outcome<Json<Value>> {
     let id = match find_snapshot(&tenant, &alias) {
         Some(snapshot) => snapshot.record.id.clone(),
         None if tagged(&tenant, &alias).is_ok() => alias,
-        None => split(&resolve_template(&tenant, &alias)?).0.into(),
+        None => split(&resolve_own_or_public(&tenant, &alias)?).0.into(),
     };
-    Ok(Json(json!({"public": template::is_built_in(&id), "templateID": id})))
+    let is_public = template::is_built_in(&id) || id.contains('/') || names::is_public(&tenant, &id)?;
+    Ok(Json(json!({"public": is_public, "templateID": id})))
 }
 
-/// Removes a snapshot, or a template with all its tags.
+#[derive(Deserialize)]
+struct Update {
+    public: Option<bool>,
+    #[serde(flatten)]
+    unknown: UnknownFields,
+}
+
+pub async fn update(Extension(tenant): Caller, Path(id): Path<String>, body: Bytes) -> Outcome<Json<Value>> {
+    let Update { public, unknown } = parse(&body)?;
+    unknown.refuse()?;
+    let name = split(without_own_prefix(&tenant, &id)).0;
+    tagged(&tenant, name)?;
+    if let Some(is_public) = public {
+        tenant.set_template_public(name.into(), is_public).await?;
+    }
+    Ok(Json(json!({"names": [names::public_name(&tenant, name)]})))
+}
+
+/// Removes a snapshot, or a template with all its tags and its builds that are over.
 pub async fn remove(Extension(tenant): Caller, Path(id): Path<String>) -> Outcome<StatusCode> {
-    match find_snapshot(&tenant, &id) {
-        Some(snapshot) => tenant.remove_snapshot(snapshot).await?,
-        None => tenant.remove_templates(tagged(&tenant, without_default_tag(&id))?).await?,
+    if let Some(snapshot) = find_snapshot(&tenant, &id) {
+        tenant.remove_snapshot(snapshot).await?;
+        return Ok(StatusCode::NO_CONTENT);
+    }
+    let name = without_default_tag(without_own_prefix(&tenant, &id));
+    match tagged(&tenant, name) {
+        Ok(tags) => {
+            tenant.remove_templates(tags).await?;
+            tenant.forget_builds(name);
+        }
+        // Builds that failed leave no record, and are listed all the same.
+        Err(failure) if failure.status == StatusCode::NOT_FOUND && tenant.forget_builds(name) => {}
+        Err(failure) => return Err(failure),
     }
     Ok(StatusCode::NO_CONTENT)
 }

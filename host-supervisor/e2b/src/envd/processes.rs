@@ -173,6 +173,8 @@ async fn follow(session: &Session, open: Open, sink: Sink) -> Outcome<()> {
     };
     let (code, status) = match exit.cause() {
         Cause::Exited => (exit.code, format!("exit status {}", exit.code)),
+        // E2B's CLI looks for these words.
+        Cause::Signaled if exit.signal == libc::SIGKILL => (-1, "signal: killed".into()),
         Cause::Signaled => (-1, format!("signal: {}", exit.signal)),
         Cause::OutOfMemory => (-1, "killed for want of memory".into()),
         Cause::TimedOut => {
