@@ -131,11 +131,66 @@ paths:
     parameters: *id
     get:
       tags: [control]
-      summary: One sample taken now, or none if it is paused
+      summary: Its samples, oldest first; the last is taken now if it runs and the interval includes the present
+      parameters:
+        - { name: start, in: query, schema: { type: integer }, description: In Unix seconds. }
+        - { name: end, in: query, schema: { type: integer }, description: In Unix seconds. }
       responses:
         "200":
           description: The samples.
           content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Sample" } } } }
+        default: { $ref: "#/components/responses/Error" }
+  /sandboxes/metrics:
+    get:
+      tags: [control]
+      summary: The latest sample of each of up to 100 sandboxes, if it runs
+      parameters:
+        - { name: sandbox_ids, in: query, required: true, schema: { type: string }, description: With commas. }
+      responses:
+        "200":
+          description: The samples, by the sandbox's id.
+          content:
+            application/json:
+              schema:
+                required: [sandboxes]
+                properties: { sandboxes: { additionalProperties: { $ref: "#/components/schemas/Sample" } } }
+        default: { $ref: "#/components/responses/Error" }
+  /sandboxes/{id}/logs:
+    parameters: *id
+    get:
+      tags: [control]
+      summary: Its history, oldest first, also after it is gone
+      parameters:
+        - { name: start, in: query, schema: { type: integer }, description: In Unix milliseconds. }
+        - &entries { name: limit, in: query, schema: { type: integer, maximum: 1000, default: 1000 } }
+      responses:
+        "200":
+          description: The entries, twice. Each `line` is JSON.
+          content:
+            application/json:
+              schema:
+                required: [logs, logEntries]
+                properties:
+                  logs: { type: array, items: { required: [timestamp, line] } }
+                  logEntries: { $ref: "#/components/schemas/LogEntries" }
+        default: { $ref: "#/components/responses/Error" }
+  /v2/sandboxes/{id}/logs:
+    parameters: *id
+    get:
+      tags: [control]
+      summary: Its history, also after it is gone
+      parameters:
+        - &cursor { name: cursor, in: query, schema: { type: integer }, description: "The first Unix millisecond, in either direction." }
+        - { name: direction, in: query, schema: { enum: [forward, backward], default: backward } }
+        - &level { name: level, in: query, schema: { enum: [debug, info, warn, error] }, description: The lowest that is wanted. }
+        - { name: search, in: query, schema: { type: string }, description: Text that the message must hold. }
+        - *entries
+      responses: &logs
+        "200":
+          description: The entries.
+          content:
+            application/json:
+              schema: { required: [logs], properties: { logs: { $ref: "#/components/schemas/LogEntries" } } }
         default: { $ref: "#/components/responses/Error" }
   /sandboxes/{id}/snapshots:
     parameters: *id
@@ -184,6 +239,7 @@ paths:
     get:
       tags: [control]
       summary: Describe a secret, by its id or its name
+      parameters: [{ name: includePlaceholder, in: query, schema: { type: boolean, default: true } }]
       responses: &described
         "200": { $ref: "#/components/responses/Secret" }
         default: { $ref: "#/components/responses/Error" }
@@ -192,14 +248,71 @@ paths:
   /templates:
     get:
       tags: [control]
-      summary: List the templates that were built through this API
-      responses:
+      summary: List the owner's templates, by name
+      responses: &templates
         "200":
           description: The templates.
           content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Template" } } } }
         default: { $ref: "#/components/responses/Error" }
+  /v2/templates:
+    get:
+      tags: [control]
+      summary: List the owner's templates, newest first
+      parameters: &paged [{ $ref: "#/components/parameters/limit" }, { $ref: "#/components/parameters/nextToken" }]
+      responses: *templates
+  /v2/templates/{id}:
+    parameters: *id
+    get:
+      tags: [control]
+      summary: Describe a template
+      responses:
+        "200":
+          description: The template, with the build that its default tag points at, if any.
+          content:
+            application/json:
+              schema:
+                allOf: [{ $ref: "#/components/schemas/Template" }]
+                properties: { defaultBuild: { $ref: "#/components/schemas/Build" } }
+        default: { $ref: "#/components/responses/Error" }
+    patch: &publish
+      tags: [control]
+      summary: Let every key start sandboxes from a template, as OWNER/NAME, or stop that
+      requestBody: { content: { application/json: { schema: { properties: { public: { type: boolean } } } } } }
+      responses:
+        "200": { description: That name., content: { application/json: { schema: { required: [names] } } } }
+        default: { $ref: "#/components/responses/Error" }
+  /templates/{id}/builds:
+    parameters: *id
+    get:
+      tags: [control]
+      summary: List a template's builds, newest first
+      parameters:
+        - { name: statuses, in: query, schema: { type: string }, description: With commas. }
+        - { name: tags, in: query, schema: { type: string }, description: With commas. }
+        - { $ref: "#/components/parameters/limit" }
+        - { $ref: "#/components/parameters/nextToken" }
+      responses:
+        "200":
+          description: A page.
+          content: { application/json: { schema: &builds { type: array, items: { $ref: "#/components/schemas/Build" } } } }
+        default: { $ref: "#/components/responses/Error" }
   /templates/{id}:
     parameters: *id
+    get:
+      tags: [control]
+      summary: Describe a template, with a page of its builds
+      parameters: *paged
+      responses:
+        "200":
+          description: The template.
+          content:
+            application/json:
+              schema:
+                allOf: [{ $ref: "#/components/schemas/Template" }]
+                required: [builds]
+                properties: { builds: *builds }
+        default: { $ref: "#/components/responses/Error" }
+    patch: *publish
     delete: { tags: [control], summary: "Remove a snapshot, or a template with all its tags", responses: *done }
   /templates/aliases/{alias}:
     parameters: [{ name: alias, in: path, required: true, schema: { type: string } }]
@@ -252,6 +365,9 @@ paths:
                 tags: { $ref: "#/components/schemas/Strings" }
                 cpuCount: { type: integer }
                 memoryMB: { type: integer }
+                maxCpuCount: { type: integer }
+                maxMemoryMB: { type: integer }
+                minFreeDiskMb: { type: integer }
       responses:
         "202":
           description: The build waits to be started.
@@ -286,7 +402,7 @@ paths:
       summary: Start a build
       requestBody: { content: { application/json: { schema: { $ref: "#/components/schemas/Plan" } } } }
       responses:
-        "202": { description: It has started. }
+        "202": { description: "It has started, or is queued." }
         default: { $ref: "#/components/responses/Error" }
   /templates/{id}/builds/{build}/status:
     parameters: *build
@@ -303,8 +419,19 @@ paths:
             application/json:
               schema:
                 required: [templateID, buildID, status, logs, logEntries]
-                properties: { status: { enum: [waiting, building, ready, error] } }
+                properties: { status: { $ref: "#/components/schemas/BuildStatus" } }
         default: { $ref: "#/components/responses/Error" }
+  /templates/{id}/builds/{build}/logs:
+    parameters: *build
+    get:
+      tags: [control]
+      summary: A build's log, which is empty after a restart
+      parameters:
+        - *cursor
+        - { name: direction, in: query, schema: { enum: [forward, backward], default: forward } }
+        - *level
+        - { $ref: "#/components/parameters/limit" }
+      responses: *logs
 
   /health:
     get: { tags: [sandbox], summary: Whether the sandbox runs, security: &token [{ token: [] }], responses: *done }
@@ -447,13 +574,14 @@ components:
       properties:
         timeout: { $ref: "#/components/schemas/Seconds" }
         memory: { type: boolean, default: true, description: Otherwise only the disk is kept or used. }
+        requireHealthyGuest: { type: boolean, description: A pause gets a 503 if the guest does not answer. }
         pausedRetentionSeconds: { $ref: "#/components/schemas/Seconds" }
     Network:
       type: object
       properties:
         allowOut: { $ref: "#/components/schemas/Strings" }
         denyOut: { $ref: "#/components/schemas/Strings" }
-        allowPublicTraffic: { type: boolean, default: false }
+        allowPublicTraffic: { type: boolean, description: "The default is false, unless config.toml sets e2b.public_ports." }
         maskRequestHost: { type: string }
         rules:
           description: By host. A header's value may name one secret, as ${e2b.secrets.NAME}.
@@ -499,10 +627,24 @@ components:
         value: { type: string, writeOnly: true }
         metadata: { $ref: "#/components/schemas/Pairs" }
     Secret:
-      required: [secretID, name, currentVersion, metadata, createdAt, updatedAt, placeholder]
+      required: [secretID, name, currentVersion, metadata, createdAt, updatedAt]
       not: { required: [value] }
     Template:
-      required: [templateID, buildID, names, cpuCount, memoryMB, diskSizeMB, createdAt, buildStatus]
+      required: [templateID, buildID, names, public, cpuCount, memoryMB, diskSizeMB, createdAt, buildCount, buildStatus]
+      properties: { buildStatus: { $ref: "#/components/schemas/BuildStatus" } }
+    BuildStatus: { enum: [waiting, building, ready, error], description: A queued build is `building`. }
+    Build:
+      required: [buildID, status, tags, cpuCount, memoryMB, diskSizeMB, createdAt, updatedAt]
+      properties:
+        status: { $ref: "#/components/schemas/BuildStatus" }
+        finishedAt: { $ref: "#/components/schemas/Time" }
+    LogEntries:
+      type: array
+      items:
+        required: [timestamp, level, message]
+        properties:
+          level: { enum: [info, warn, error] }
+          fields: { description: "For a sandbox: `logger` is the entry's kind, and `reportedBy` is host or guest." }
     Plan:
       type: object
       properties:

@@ -144,6 +144,18 @@ def test_templates_and_secrets_are_shared_and_forks_spread(cluster, tmp_path):
         text in stored
         for text in [b"the-secret-value", a.key.encode(), *keys, *(key.hex().encode() for key in keys)]
     )
+
+    # Builds, samples and logs are each on one node, and every node serves them.
+    ids = [child.sandbox_id for child in children]
+    gone = ids.pop()
+    children[-1].kill()
+    for node in cluster.nodes:
+        [build] = e2b.Template.list_builds("app", **node.options).next_items()
+        assert node.api("GET", f"/templates/app/builds/{build.build_id}/logs").json()["logs"]
+        samples = node.api("GET", f"/sandboxes/metrics?sandbox_ids={','.join(ids)}").json()
+        assert samples["sandboxes"].keys() == set(ids)
+        for sandbox, word in [(ids[0], "download"), (gone, "removed")]:
+            assert node.api("GET", f"/v2/sandboxes/{sandbox}/logs?search={word}").json()["logs"]
     assert e2b.Template.delete("app", **c.options)
 
 

@@ -38,6 +38,7 @@ def victim(server):
         assert sh(sandbox, "cat private") == "of the victim"
         assert e2b.Secret.get_info(secret.secret_id).version == 1
         assert [tag.tag for tag in e2b.Template.get_tags("victims-template")] == ["default"]
+        assert not e2b.Template.get_info("victims-template").public
         assert e2b.Sandbox.delete_snapshot(snapshot)
         assert e2b.Secret.destroy("victims-secret")
         assert e2b.Template.delete("victims-template")
@@ -45,6 +46,8 @@ def victim(server):
 
 def aimed(path, victim):
     """The path, with the victim's things in it."""
+    if path == "/sandboxes/metrics":
+        return f"{path}?sandbox_ids={victim.sandbox.sandbox_id}"
     if "/sandboxes/" in path:
         return path.format(id=victim.sandbox.sandbox_id)
     if "/secrets/" in path:
@@ -57,6 +60,8 @@ def body_for(method, path):
         return {"templateID": "victims-template"}
     if path == "/templates/tags":
         return {"target": "victims-template", "tags": ["default" if method == "DELETE" else "stolen"]}
+    if method == "PATCH":
+        return {"public": True}
     return {"value": "another"} if "/secrets/" in path else {}
 
 
@@ -65,7 +70,7 @@ def test_the_document_has_every_route_that_is_served():
     routers = (source / "control/mod.rs").read_text() + (source / "envd/mod.rs").read_text()
     served = {("PUT", "/templates/{id}/files/{hash}")}
     for path, handlers in re.findall(r'\.route\("?([^",]+)"?, (.*)', routers):
-        methods = re.findall(r"\b(get|post|put|delete)\(", handlers)
+        methods = re.findall(r"\b(get|post|put|patch|delete)\(", handlers)
         served |= {(method.upper(), "/files" if path == "FILES_ROUTE" else path) for method in methods}
     assert served == {*CONTROL, *INSIDE}
 
@@ -85,6 +90,8 @@ def test_another_owners_key_gets_nothing(home, server, victim):
         if "/files/" in path:
             # Uploads belong to an owner, whatever template the path names.
             assert reply.status == 401 if method == "PUT" else not reply.json()["present"]
+        elif path == "/sandboxes/metrics":
+            assert (reply.status, reply.json()) == (200, {"sandboxes": {}})
         elif method == "GET" and "{" not in path:
             assert (reply.status, reply.json()) == (200, []), path
         elif path in {"/secrets", "/v3/templates"}:

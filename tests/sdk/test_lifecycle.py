@@ -153,9 +153,9 @@ def test_a_snapshot_is_a_template_that_outlives_its_source(create):
 
 def test_metrics_show_what_is_used(create):
     made = create()
-    [before] = made.get_metrics()
+    before = made.get_metrics()[-1]
     sh(made, "head -c 50M /dev/zero > file; sync")
-    [after] = made.get_metrics()
+    after = made.get_metrics()[-1]
     assert after.disk_used - before.disk_used > 45 << 20
     assert 0 < after.mem_used < after.mem_total <= made.get_info().memory_mb << 20
 

@@ -12,7 +12,7 @@ use crate::guest::{Meter, Sample};
 
 /// CPU use is the difference of two readings this far apart.
 const READING_INTERVAL: Duration = Duration::from_millis(200);
-const SAMPLE_DEADLINE: Duration = Duration::from_secs(20);
+const ANSWER_DEADLINE: Duration = Duration::from_secs(10);
 
 impl Sandbox {
     /// Returns what the health checks have seen, oldest first.
@@ -31,18 +31,20 @@ impl Sandbox {
 
     /// There is none if the sandbox is paused, or doesn't answer.
     pub async fn current_sample(&self) -> Option<Sample> {
-        let sampling = async {
-            let mut meter = Meter::new(self.with_record(|record| record.setup.machine.cpus));
-            meter.read(&self.stats().await?);
-            sleep(READING_INTERVAL).await;
-            meter.read(&self.stats().await?)
-        };
-        timeout(SAMPLE_DEADLINE, sampling).await.ok()?
+        let mut meter = Meter::new(self.with_record(|record| record.setup.machine.cpus));
+        meter.read(&self.stats().await?);
+        sleep(READING_INTERVAL).await;
+        meter.read(&self.stats().await?)
+    }
+
+    pub async fn is_answering(&self) -> bool {
+        self.stats().await.is_some()
     }
 
     async fn stats(&self) -> Option<Stats> {
         let request = Request { id: String::new(), kind: Some(request::Kind::Stats(Empty {})) };
-        match self.guest_if_awake().await.ok()?.call(request).await.ok()?.kind? {
+        let asking = async { self.guest_if_awake().await?.call(request).await };
+        match timeout(ANSWER_DEADLINE, asking).await.ok()?.ok()?.kind? {
             reply::Kind::Stats(stats) => Some(stats),
             _ => None,
         }

@@ -25,6 +25,7 @@ struct Params {
     #[serde(rename = "memoryMB")]
     memory_mb: Option<u32>,
     paused_retention_seconds: Option<u32>,
+    require_healthy_guest: Option<bool>,
     #[serde(flatten)]
     unknown: UnknownFields,
 }
@@ -69,11 +70,17 @@ pub async fn resume(
 }
 
 pub async fn pause(OwnSandbox(sandbox): OwnSandbox, body: Bytes) -> Outcome<StatusCode> {
-    let keep_memory = Params::parse(&body)?.memory.unwrap_or(true);
+    let params = Params::parse(&body)?;
     if sandbox.view().record.is_suspended() {
         return Err(Failure::new(StatusCode::CONFLICT, "the sandbox is paused already"));
     }
-    sandbox.request(Request::Suspend { keep_memory }).await?;
+    if params.require_healthy_guest == Some(true) && !sandbox.is_answering().await {
+        return Err(Failure::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the sandbox's agent does not answer; try again, or pause it without requireHealthyGuest",
+        ));
+    }
+    sandbox.request(Request::Suspend { keep_memory: params.memory.unwrap_or(true) }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

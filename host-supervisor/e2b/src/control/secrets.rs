@@ -82,8 +82,14 @@ pub async fn update(Extension(tenant): Caller, Path(id): Path<String>, body: Byt
     set(&tenant, Params { name: old.name, metadata: params.metadata.or(Some(old.labels)), ..params }).await
 }
 
-pub async fn info(Extension(tenant): Caller, Path(id): Path<String>) -> Outcome<Json<Value>> {
-    Ok(Json(to_json(&*find(&tenant, &id)?)))
+pub async fn info(Extension(tenant): Caller, Path(id): Path<String>, query: Query) -> Outcome<Json<Value>> {
+    let mut info = to_json(&*find(&tenant, &id)?);
+    if let (Some("false"), Some(fields)) =
+        (page::parameter(&query, "includePlaceholder"), info.as_object_mut())
+    {
+        fields.remove("placeholder");
+    }
+    Ok(Json(info))
 }
 
 pub async fn list(Extension(tenant): Caller, query: Query) -> Outcome<Response> {

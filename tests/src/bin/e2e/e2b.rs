@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
-    vec![test!(a_sandbox_runs_pauses_forks_and_serves_over_http)]
+    vec![test!(a_sandbox_runs_pauses_forks_and_serves_over_http), test!(builds_logs_and_metrics_are_served)]
 }
 
 const ENVD_PORT: u16 = 49983;
@@ -18,6 +18,13 @@ struct Server {
 }
 
 impl Server {
+    /// It serves until the second result is dropped.
+    fn start(home: &Home) -> (Self, impl Sized + use<>) {
+        let key = home.airlock("key create").ok();
+        let mut serve = home.airlock("serve --listen 127.0.0.1:0").start();
+        (Self { url: serve.line().strip_prefix("export E2B_API_URL=").unwrap().into(), key }, serve)
+    }
+
     fn curl(&self, method: &str, path: &str) -> Cmd {
         Cmd::new("curl").words("-sS --fail-with-body --noproxy * -X").arg(method).arg(self.url.clone() + path)
     }
@@ -59,9 +66,7 @@ fn text(value: &Value) -> &str {
 
 fn a_sandbox_runs_pauses_forks_and_serves_over_http() {
     let home = Home::fresh();
-    let key = home.airlock("key create").ok();
-    let mut serve = home.airlock("serve --listen 127.0.0.1:0").start();
-    let server = Server { url: serve.line().strip_prefix("export E2B_API_URL=").unwrap().into(), key };
+    let (server, _serving) = Server::start(&home);
     server.curl("GET", "/sandboxes").fails(22, "401");
 
     let lifetime = json!({"timeout": 3600});
@@ -95,4 +100,29 @@ fn a_sandbox_runs_pauses_forks_and_serves_over_http() {
     assert!(connect(json!({"memoryMB": 640})).fails(22, "400").text().contains("memory: false"));
     assert_eq!(connect(json!({"memoryMB": 640, "memory": false, "timeout": 3600})).json()["memoryMB"], 640);
     assert_eq!(server.inside(child, ENVD_PORT, "GET", "/files?path=out").ok(), "HELLO");
+}
+
+fn builds_logs_and_metrics_are_served() {
+    let home = Home::fresh();
+    home.configure("builds.running = 1\ne2b.public_ports = true");
+    let (server, _serving) = Server::start(&home);
+    let get = |path: &str| server.api("GET", path, json!({})).json();
+    let builds = ["app:old", "app"].map(|name| {
+        let build = server.api("POST", "/v3/templates", json!({"name": name})).json()["buildID"].clone();
+        let start = format!("/v2/templates/app/builds/{}", text(&build));
+        server.api("POST", &start, json!({"fromTemplate": "base"})).ok();
+        build
+    });
+    eventually("both builds", || get("/templates/app/builds?statuses=ready")[1]["buildID"] == builds[0]);
+    assert_eq!(get("/v2/templates/app")["defaultBuild"]["buildID"], builds[1]);
+
+    let sandbox = server.api("POST", "/sandboxes", json!({"templateID": "app", "timeout": 3600})).json();
+    assert_eq!(sandbox["network"]["allowPublicTraffic"], true);
+    let id = text(&sandbox["sandboxID"]);
+    server.sh(&sandbox, "exit 3");
+    let latest = get(&format!("/sandboxes/metrics?sandbox_ids={id}"));
+    assert!(latest["sandboxes"][id]["memUsed"].as_u64().unwrap() > 0, "{latest}");
+    server.api("DELETE", &format!("/sandboxes/{id}"), json!({})).ok();
+    let logs = get(&format!("/v2/sandboxes/{id}/logs"));
+    assert!(logs["logs"][0]["message"] == "removed" && logs.to_string().contains("code 3"), "{logs}");
 }
