@@ -1,7 +1,7 @@
 // The npm SDK's part of the lane. test_examples.py runs it.
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
-import { CommandExitError, FileNotFoundError, Sandbox, Template } from "e2b";
+import { CommandExitError, FileNotFoundError, Sandbox, Secret, Template } from "e2b";
 
 const sandbox = await Sandbox.create({ timeoutMs: 1_800_000, metadata: { client: "npm" } });
 after(() => sandbox.kill());
@@ -55,10 +55,57 @@ test("list, pause, fork and metrics", async () => {
   await fork.kill();
 });
 
+test("the other calls in a sandbox", async () => {
+  const { commands, files, git, pty } = sandbox;
+  const cat = await commands.run("cat", { background: true, stdin: true, timeoutMs: 0 });
+  assert((await commands.list()).some((process) => process.pid === cat.pid));
+  await cat.disconnect();
+  const joined = await commands.connect(cat.pid, { timeoutMs: 0 });
+  await commands.sendStdin(cat.pid, "text");
+  await commands.closeStdin(cat.pid);
+  assert.equal((await joined.wait()).stdout, "text");
+  assert.equal(await commands.kill(cat.pid), false);
+
+  const terminal = await pty.create({ cols: 80, rows: 24, onData() {}, timeoutMs: 0 });
+  await terminal.disconnect();
+  const again = await pty.connect(terminal.pid, { onData() {}, timeoutMs: 0 });
+  await pty.resize(terminal.pid, { cols: 90, rows: 20 });
+  assert(await pty.kill(terminal.pid));
+  await assert.rejects(again.wait(), { error: "signal: killed" });
+
+  await git.init("repository");
+  await files.write("old", "12345", { gzip: true });
+  await files.rename("old", "repository/new");
+  assert.equal((await files.getInfo("repository/new")).size, 5);
+  assert.equal((await files.read("repository/new", { format: "bytes" })).length, 5);
+  assert.equal((await git.status("repository")).untrackedCount, 1);
+  await files.remove("repository");
+  assert.equal(await files.exists("repository"), false);
+});
+
+test("the other calls of the control plane", async () => {
+  await sandbox.setTimeout(1_800_000);
+  await sandbox.updateNetwork({ denyOut: ["0.0.0.0/0"] });
+  assert.deepEqual([(await sandbox.getInfo()).network.denyOut, await sandbox.isRunning()], [["0.0.0.0/0"], true]);
+  const { snapshotId } = await sandbox.createSnapshot();
+  assert.deepEqual((await sandbox.listSnapshots().nextItems()).map((row) => row.snapshotId), [snapshotId]);
+  assert(await Sandbox.deleteSnapshot(snapshotId));
+
+  await Secret.create("npm", "first-value");
+  await Secret.update("npm", "second-value");
+  assert.equal((await Secret.getInfo("npm")).version, 2);
+  assert((await Secret.list().nextItems()).some((secret) => secret.name === "npm"));
+  assert.deepEqual([await Secret.destroy("npm"), await Secret.exists("npm")], [true, false]);
+});
+
 test("a template from a Dockerfile", async () => {
   const dockerfile = "FROM e2bdev/base\nCOPY package.json /copied.json\n";
   await Template.build(Template({ fileContextPath: import.meta.dirname }).fromDockerfile(dockerfile), "npm");
   const made = await Sandbox.create("npm");
   assert(JSON.parse(await made.files.read("/copied.json")).dependencies.e2b);
   await made.kill();
+  await Template.assignTags("npm", ["a", "b"]);
+  await Template.removeTags("npm", "a");
+  assert.deepEqual((await Template.getTags("npm")).map((row) => row.tag).sort(), ["b", "default"]);
+  assert(await Template.exists("npm"));
 });

@@ -35,4 +35,4 @@ def test_the_typescript_example():
 
 def test_the_npm_sdk():
     script = shutil.copy(ROOT / "tests/sdk/npm_sdk.mjs", NODE)
-    assert "# pass 6\n" in check_output("node", "--test-reporter=tap", script)
+    assert "# pass 8\n" in check_output("node", "--test-reporter=tap", script)
