@@ -262,7 +262,7 @@ def test_the_operator_can_make_ports_public_by_default(home, server, create):
 
 def test_a_strict_pause_needs_a_guest_that_answers(home, create):
     made = create()
-    vmm = json.loads(home.airlock("inspect", made.sandbox_id))["vmm_pid"]
+    vmm = json.loads(home.airlock("inspect", "--json", made.sandbox_id))["vmm_pid"]
     os.kill(vmm, signal.SIGSTOP)
     try:
         with pytest.raises(e2b.ServiceBusyException, match="does not answer"):

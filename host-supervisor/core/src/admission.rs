@@ -88,8 +88,13 @@ impl Allocation {
         let own =
             accounts.by_owner.get(&self.owner).copied().unwrap_or_default().replacing(self.usage, wanted);
         let all = accounts.host.replacing(self.usage, wanted).memory;
-        check_quota(quota_of(config, &self.owner), own, wanted)
-            .and_then(|()| check("this host's limit", "memory", Some(max_memory), all, wanted.memory, size))
+        let check_totals = |own, all| {
+            check_quota(quota_of(config, &self.owner), own, wanted)?;
+            check("this host's limit", "memory", Some(max_memory), all, wanted.memory, size)
+        };
+        // A request that could never fit must not be told to wait for another limit.
+        check_totals(wanted, wanted.memory)
+            .and_then(|()| check_totals(own, all))
             .and(measured)
             .inspect_err(|_| accounts.refusals += 1)?;
         self.record(accounts, wanted);
