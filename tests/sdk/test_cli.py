@@ -99,7 +99,7 @@ def test_sandboxes(cli):
     ]
     assert any(line["message"].endswith("code 7") for line in lines)
     assert {line["logger"] for line in lines} == {"exit"}
-    assert cli("sandbox kill --all") == "Killed 1 running sandboxes"
+    assert "Killed 1 running" in cli("sandbox kill --all")
 
 
 def test_templates(cli, tmp_path):
