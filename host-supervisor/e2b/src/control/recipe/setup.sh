@@ -46,8 +46,10 @@ add_user() {
         gid=$(grep "^$name:" /etc/group) && gid=${gid#*:*:} && gid=${gid%%:*}
         shell=/bin/sh
         [ ! -x /bin/bash ] || shell=/bin/bash
-        add_row /etc/passwd "$name:x:$uid:$gid::/home/$name:$shell"
-        [ ! -f /etc/shadow ] || add_row /etc/shadow "$name:*:1::::::"
+        # An x sends PAM to /etc/shadow, and sudo fails if there is none.
+        password='*'
+        [ ! -f /etc/shadow ] || { password=x && add_row /etc/shadow "$name:*:1::::::"; }
+        add_row /etc/passwd "$name:$password:$uid:$gid::/home/$name:$shell"
         fill_home "$name" && chown -R "$uid:$gid" "/home/$name" || return
     fi
     case $1 in *:*) ! is_missing /etc/group "${1#*:}" || add_row /etc/group "${1#*:}:x:$(free_id):" ;; esac
