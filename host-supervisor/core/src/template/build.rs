@@ -11,7 +11,7 @@ use airlock_common::error::{Context, Error, Result};
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_common::{ids, text, units};
-use airlock_image::{self as builder, Builder, Dockerfile, ROOT_FILE, Recipe, Run, Tally};
+use airlock_image::{self as builder, Builder, Dockerfile, ROOT_FILE, Run, Tally};
 use airlock_vmm::Vmm;
 use tokio::runtime::Handle;
 
@@ -59,17 +59,14 @@ impl ImageBuild {
         builder::set_registries(&mut builder, registries::settings(home, &self.config.registry)?);
         let (rootfs, source) = match &request.source {
             Source::Image(reference) => (builder.image(reference), reference),
-            Source::Recipe(recipe, inputs) => {
-                let follow = |recipe: &Recipe| {
-                    builder.dockerfile(&Dockerfile::without_triggers(recipe.clone()), inputs)
-                };
-                let built = follow(recipe).or_else(|error| match self.fallback_after(&error) {
-                    Some(fallback) => follow(fallback),
-                    None => Err(error),
-                });
-                (built, &recipe.name)
+            Source::Dockerfile(file, inputs) => {
+                let built =
+                    builder.dockerfile(file, inputs).or_else(|error| match self.fallback_after(&error) {
+                        Some(fallback) => builder.dockerfile(fallback, inputs),
+                        None => Err(error),
+                    });
+                (built, &file.recipe.name)
             }
-            Source::Dockerfile(file, inputs) => (builder.dockerfile(file, inputs), &file.recipe.name),
         };
         let rootfs = rootfs.map_err(|error| self.after_builder(error))?;
         let kernel = self.kernel()?;
@@ -124,7 +121,7 @@ impl ImageBuild {
         Ok((template, builder.tally()))
     }
 
-    fn fallback_after(&self, error: &builder::Error) -> Option<&builder::Recipe> {
+    fn fallback_after(&self, error: &builder::Error) -> Option<&Dockerfile> {
         let fallback = self.request.sdk.as_ref()?.fallback.as_ref()?;
         let may_go_on =
             matches!(error, builder::Error::Line { line: 0, .. }) && !self.progress.is_cancelled();

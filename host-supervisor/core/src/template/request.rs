@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use airlock_common::config::BackendChoice;
 use airlock_egress::Rules;
-use airlock_image::{Dockerfile, Inputs, Recipe};
+use airlock_image::{Dockerfile, Inputs};
 use airlock_vmm::Size;
 
 use super::sdk::SdkBuild;
 
 pub enum Source {
     Image(String),
-    Recipe(Recipe, Inputs),
     Dockerfile(Dockerfile, Inputs),
 }
 

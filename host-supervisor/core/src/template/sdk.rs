@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use airlock_common::units;
-use airlock_image::Recipe;
+use airlock_image::Dockerfile;
 
 use crate::records::{TemplateRecord, WarmStart};
 
@@ -21,7 +21,7 @@ pub struct SdkBuild {
     pub parent: Option<String>,
     /// This recipe is built instead if a `RUN` on line 0 fails. A failure is never cached, so the next build tries
     /// that step again.
-    pub fallback: Option<Recipe>,
+    pub fallback: Option<Dockerfile>,
     /// If not, the recipe's last folder is dropped, and each command starts in its user's home.
     pub has_workdir: bool,
 }

@@ -9,7 +9,7 @@ use airlock_common::error::{Context, Error, Result};
 use airlock_common::progress::Progress;
 use airlock_common::task::{spawn_detached, spawn_uncancellable};
 use airlock_egress::Rules;
-use airlock_image::{Inputs, Recipe};
+use airlock_image::{Dockerfile, Inputs};
 use airlock_vmm::Size;
 
 use super::build_jobs::BuildJob;
@@ -25,7 +25,7 @@ const BUILDS_PROFILE: &str = "e2b-builds";
 type FillContext = Box<dyn FnOnce(&Path) -> Result<()> + Send>;
 
 pub struct BuildSpec {
-    pub recipe: Recipe,
+    pub recipe: Dockerfile,
     pub sdk: SdkBuild,
     pub fill_context: FillContext,
     pub no_cache: bool,
@@ -98,7 +98,7 @@ impl Tenant {
         let mut allow = self.config()?.egress.profiles.remove(BUILDS_PROFILE).unwrap_or_default();
         allow.push("*:*".into());
         let request = BuildRequest {
-            source: Source::Recipe(spec.recipe, inputs),
+            source: Source::Dockerfile(spec.recipe, inputs),
             docker_config: spec.login.map(|_| docker_config),
             backend: Some(spec.backend),
             size: job.size,

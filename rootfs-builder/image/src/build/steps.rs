@@ -54,7 +54,7 @@ impl StageState {
         if env.host.stopped() {
             return Err(Error::Stopped);
         }
-        let cached = CachedStep { env, title: &title, no_cache: scope.inputs.no_cache };
+        let cached = CachedStep { env, title: &title, no_cache: scope.inputs.no_cache || extras.no_cache };
         match &step.action {
             Action::Run(command) => {
                 return self.run(command, extras, args::proxies(scope.inputs), sources, &cached);

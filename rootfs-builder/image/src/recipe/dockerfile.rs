@@ -38,6 +38,10 @@ pub(crate) struct Extras {
     pub unpack: Option<bool>,
     /// The instruction after `ONBUILD`, as [`parse::trigger`] reads it.
     pub trigger: Option<String>,
+    /// The step runs again, even if it is cached.
+    pub no_cache: bool,
+    /// A `COPY` leaves the owner and mode of each folder that exists.
+    pub keeps_folders: bool,
 }
 
 impl Dockerfile {
@@ -52,9 +56,15 @@ impl Dockerfile {
         Ok(dockerfile)
     }
 
-    /// Takes steps that come from no Dockerfile, and so have no context that an `ONBUILD` could expect.
-    pub fn without_triggers(recipe: Recipe) -> Self {
-        Self { recipe, skips_triggers: true, ..Self::default() }
+    /// Takes an SDK's steps, which have no context that an `ONBUILD` could expect, and copy as E2B's builder does.
+    /// From the line `forced` on, they don't use the cache.
+    pub fn of_sdk(recipe: Recipe, forced: Option<usize>) -> Self {
+        let lines = recipe.stages.iter().flat_map(|stage| &stage.steps).map(|step| step.line);
+        let extras = lines.map(|line| {
+            let no_cache = forced.is_some_and(|first| line >= first);
+            (line, Extras { no_cache, keeps_folders: true, ..Extras::default() })
+        });
+        Self { extras: extras.collect(), recipe, skips_triggers: true }
     }
 }
 

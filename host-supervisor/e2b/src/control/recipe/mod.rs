@@ -9,6 +9,7 @@ use airlock_common::error::Result;
 use airlock_core::records::TemplateRecord;
 use airlock_core::template::{self, SdkBuild};
 use airlock_core::tenant::Tenant;
+use airlock_image::Dockerfile;
 use airlock_image::recipe::{Recipe, Stage, Word};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
@@ -36,12 +37,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The cache is used for all of a build, or for none.
+    /// Even the base is prepared again.
     pub fn skips_cache(&self) -> bool {
-        self.force || self.steps.iter().any(|step| step.force)
+        self.force
     }
 
-    pub fn recipe(&self, tenant: &Tenant) -> Outcome<(Recipe, SdkBuild)> {
+    pub fn recipe(&self, tenant: &Tenant) -> Outcome<(Dockerfile, SdkBuild)> {
         let templates = tenant.templates()?;
         let own =
             |name: &str| templates.iter().find(|own| own.name == name && !template::is_built_in_record(own));
@@ -70,7 +71,7 @@ impl Plan {
         Ok((recipe, SdkBuild { parent: Some(parent), ..sdk }))
     }
 
-    fn after(&self, from: &str, mut steps: Steps) -> Outcome<(Recipe, SdkBuild)> {
+    fn after(&self, from: &str, mut steps: Steps) -> Outcome<(Dockerfile, SdkBuild)> {
         self.steps.iter().try_for_each(|instruction| steps.add(instruction))?;
         let sdk = SdkBuild { has_workdir: steps.has_workdir(), ..SdkBuild::default() };
         let stage = Stage { from: Word::literal(from), steps: steps.finish(), ..Stage::default() };
@@ -80,7 +81,8 @@ impl Plan {
             ignore: Some(String::new()),
             args: Vec::new(),
         };
-        Ok((recipe, sdk))
+        let forced = self.steps.iter().position(|step| step.force).map(|at| at + 1);
+        Ok((Dockerfile::of_sdk(recipe, forced), sdk))
     }
 
     pub fn unpack_context(&self, tenant: &Tenant, folder: &Path) -> Result<()> {

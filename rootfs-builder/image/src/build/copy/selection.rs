@@ -126,7 +126,13 @@ impl<'a> Selection<'a> {
         for found in &self.found {
             let &Found { files, id, .. } = found;
             match &files.tree().node(id).kind {
-                Kind::Dir(_) => output.copy_contents(files, id, found.entries(), destination)?,
+                Kind::Dir(_) => {
+                    let entries = found.entries().map(|entry| {
+                        let is_kept = self.spec.keeps_folders && files.tree().node(entry.id).is_dir();
+                        Entry { is_implied: entry.is_implied || is_kept, ..entry }
+                    });
+                    output.copy_contents(files, id, entries, destination)?;
+                }
                 Kind::File(file) if found.unpack && found.is_archive(*file)? => {
                     let image = tempfile::NamedTempFile::new_in(scratch).at(scratch)?;
                     let mut unpacked = Root::create(image.path())?;

@@ -32,6 +32,8 @@ pub(in crate::build) struct CopySpec {
     pub parents: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub excludes: Vec<String>,
+    #[serde(skip_serializing_if = "Not::not")]
+    pub keeps_folders: bool,
 }
 
 impl CopySpec {
@@ -61,6 +63,7 @@ impl CopySpec {
             checksum: given(&extras.checksum)?.map(checksum).transpose()?,
             parents: extras.parents,
             excludes: extras.excludes.clone(),
+            keeps_folders: extras.keeps_folders,
         };
         let is_add = copy.unpack;
         if is_add && spec.sources.iter().any(|source| is_git(source)) {
