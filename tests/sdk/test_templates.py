@@ -4,8 +4,9 @@ import e2b
 import pytest
 from e2b import Template
 
+import images
 from building import build
-from harness import sh
+from harness import eventually, sh
 
 
 def with_file(folder, text):
@@ -79,3 +80,23 @@ def test_a_link_in_an_upload_does_not_read_the_host(tmp_path, create):
         tmp_path / "private"
     )
     assert Template.delete("linked")
+
+
+@pytest.mark.parametrize("name", ["link/made/file", "../../made/file"])
+def test_an_upload_makes_no_folder_outside_its_context(server, tmp_path, name):
+    packed = images.layer({"link": images.Link(str(tmp_path)), name: b"text"})
+    requested = server.api("POST", "/v3/templates", {"name": "escaping"}).json()
+    route = f"/templates/escaping/builds/{requested['buildID']}"
+    assert (
+        server.request(
+            "PUT", server.api("GET", "/templates/escaping/files/a").json()["url"], {}, packed
+        ).status
+        == 200
+    )
+    step = {"type": "COPY", "args": [".", "/copied"], "filesHash": "a"}
+    assert server.api("POST", f"/v2{route}", {"fromTemplate": "base", "steps": [step]}).status == 202
+    reason = eventually(
+        "the build's failure", lambda: server.api("GET", f"{route}/status").json().get("reason")
+    )
+    assert name in reason["message"]
+    assert [*tmp_path.iterdir(), *server.home.path.rglob("made")] == []
