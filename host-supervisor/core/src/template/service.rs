@@ -183,11 +183,9 @@ impl Templates {
     pub(crate) async fn alias(&self, template: &TemplateRecord, names: &BTreeSet<String>) -> Result<()> {
         let _tagging = self.tagging.lock().await;
         let known = self.list(&template.owner)?;
-        let is_public = |name: &str| {
-            self.published(&format!("{}/{name}", template.owner)).is_ok_and(|tags| !tags.is_empty())
-        };
         // The names are tags of one template.
-        let is_public = names.first().is_some_and(|name| is_public(name));
+        let public_name = format!("{}/{}", template.owner, names.first().map_or("", String::as_str));
+        let is_public = !self.published(&public_name)?.is_empty();
         let record = |name: &String| {
             let old = known.iter().find(|old| old.owner == template.owner && old.name == *name);
             let id = old.map_or_else(ids::new, |old| old.id.clone());

@@ -6,7 +6,10 @@ use serde_json::{Value, json};
 use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
-    vec![test!(a_sandbox_runs_pauses_forks_and_serves_over_http), test!(builds_logs_and_metrics_are_served)]
+    vec![
+        test!(a_sandbox_runs_pauses_forks_and_serves_over_http),
+        test!(builds_logs_and_metrics_are_served).slow(),
+    ]
 }
 
 const ENVD_PORT: u16 = 49983;
