@@ -1,6 +1,5 @@
 //! A root file system as a list of layers, which are applied only when its files are wanted.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
@@ -8,7 +7,7 @@ use tempfile::{NamedTempFile, TempPath};
 use super::env::BuildEnv;
 use crate::digest::Digest;
 use crate::error::At;
-use crate::oci::{BlobRequest, Image, Layer, Origin};
+use crate::oci::{Image, Layer, Origin};
 use crate::root::Root;
 use crate::{Config, Error, Template, limits};
 
@@ -86,7 +85,6 @@ impl Rootfs {
         let mut unpacked = match self.unpacked.take() {
             Some(unpacked) => unpacked,
             None => {
-                self.download(env)?;
                 let file = NamedTempFile::new_in(scratch).at(scratch)?.into_temp_path();
                 let root =
                     self.base.as_ref().map_or_else(|| Root::create(&file), |base| Root::copy(base, &file))?;
@@ -101,23 +99,6 @@ impl Rootfs {
         }
         unpacked.applied = count;
         Ok(unpacked)
-    }
-
-    /// Only a root's first image has layers in a registry.
-    fn download(&self, env: &BuildEnv) -> Result<(), Error> {
-        let mut wanted = Vec::new();
-        let mut seen = HashSet::new();
-        let mut source = None;
-        for (index, Layer { digest, origin }) in self.layers.iter().enumerate() {
-            if let Origin::Registry(registry, size) = origin
-                && seen.insert(digest)
-                && !env.cache.blob(digest).exists()
-            {
-                wanted.push(BlobRequest { digest, size: *size, name: self.describe(index) });
-                source = Some(registry);
-            }
-        }
-        source.map_or(Ok(()), |registry| registry.download(&wanted, &env.cache, env.host))
     }
 
     fn describe(&self, index: usize) -> String {

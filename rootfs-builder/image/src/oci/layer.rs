@@ -1,10 +1,8 @@
 //! A layer, which is checked against its digest as it is applied.
 
 use std::io::{self, Read};
-use std::rc::Rc;
 
 use super::documents;
-use super::registry::Registry;
 use crate::archive::{Form, compression};
 use crate::cache::Cache;
 use crate::digest::{Digest, Hashing};
@@ -23,8 +21,8 @@ pub(crate) struct Layer {
 pub(crate) enum Origin {
     /// A build step made it.
     Cache,
-    /// The layer has this size, and is downloaded into the cache before it is applied.
-    Registry(Rc<Registry>, u64),
+    /// The layer has this size, and its pull put it in the cache.
+    Registry(u64),
     File(Region),
     /// The layer is from `docker save`, so its digest is of the uncompressed stream.
     Saved(Region),

@@ -11,7 +11,6 @@ mod settings;
 mod sources;
 
 use std::path::Path;
-use std::rc::Rc;
 
 use airlock_protocol::image_source::split_local;
 
@@ -19,7 +18,6 @@ pub(crate) use self::image::Image;
 pub(crate) use self::layer::{Layer, Origin};
 use self::local::Local;
 pub use self::names::registry_of;
-pub(crate) use self::registry::BlobRequest;
 use self::registry::Registry;
 use self::remote::Remote;
 pub use self::settings::RegistrySettings;
@@ -40,7 +38,7 @@ pub(crate) fn find(
         Some(_) if !sources.this_host => Err(Error::Image("files on this host can't be used".into())),
         Some((_, place)) => Local::open(place, scratch).and_then(|(local, tag)| local.image(tag)),
         None => Registry::new(reference, sources, settings)
-            .and_then(|registry| Remote { registry: Rc::new(registry), cache, host }.image()),
+            .and_then(|registry| Remote { registry, cache, host }.image()),
     };
     found.map_err(|error| match error {
         Error::Image(why) | Error::Archive(why) => Error::Image(format!("{}: {why}", printable(reference))),

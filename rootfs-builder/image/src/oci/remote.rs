@@ -1,10 +1,10 @@
 //! An image in a registry, read through the cache.
 
-use std::rc::Rc;
+use std::collections::HashSet;
 
 use super::documents::{self, Descriptor};
 use super::image::{self, Blobs, Image};
-use super::layer::Origin;
+use super::layer::{Layer, Origin};
 use super::registry::{BlobRequest, Registry};
 use crate::cache::Cache;
 use crate::digest::Digest;
@@ -12,7 +12,7 @@ use crate::error::At;
 use crate::{Error, Host};
 
 pub(super) struct Remote<'a> {
-    pub registry: Rc<Registry>,
+    pub registry: Registry,
     pub cache: &'a Cache,
     pub host: &'a dyn Host,
 }
@@ -20,18 +20,37 @@ pub(super) struct Remote<'a> {
 impl Remote<'_> {
     pub(super) fn image(&self) -> Result<Image, Error> {
         if let Some(digest) = self.registry.pinned_digest()? {
-            return image::read(documents::parse(&self.manifest_by_digest(&digest)?)?, self);
+            return self.pull(&self.manifest_by_digest(&digest)?);
         }
         let tag = self.registry.image_name();
         if let Some((digest, json)) = self.cache.tag(&tag)
             && self.registry.keeps_cached_tag(&digest, self.host)?
         {
-            return image::read(documents::parse(&json)?, self);
+            return self.pull(&json);
         }
         let json = self.registry.manifest(None, self.host)?;
-        // An image that can't be read must not replace the one that the tag has in the cache.
-        let image = image::read(documents::parse(&json)?, self)?;
+        // An image that can't be pulled whole must not replace the one that the tag has in the cache.
+        let image = self.pull(&json)?;
         self.cache.commit_tag(&tag, &self.cache.commit_document(&json)?)?;
+        Ok(image)
+    }
+
+    /// Every layer is pulled, even if the build will not read it. A root is known by its layers' digests, so
+    /// otherwise a manifest that merely lists them would get the root that another owner built.
+    fn pull(&self, manifest: &[u8]) -> Result<Image, Error> {
+        let image = image::read(documents::parse(manifest)?, self)?;
+        let mut missing = Vec::new();
+        let mut seen = HashSet::new();
+        for (index, Layer { digest, origin }) in image.layers.iter().enumerate() {
+            if let Origin::Registry(size) = *origin
+                && seen.insert(digest)
+                && !self.cache.blob(digest).exists()
+            {
+                let name = format!("layer {}/{} {}", index + 1, image.layers.len(), digest.short());
+                missing.push(BlobRequest { digest, size, name });
+            }
+        }
+        self.registry.download(&missing, self.cache, self.host)?;
         Ok(image)
     }
 
@@ -60,8 +79,6 @@ impl Blobs for Remote<'_> {
     }
 
     fn layer(&self, descriptor: &Descriptor) -> Result<Origin, Error> {
-        // The blob counts as used, even if this build never has to read it.
-        self.cache.blob(&descriptor.digest);
-        Ok(Origin::Registry(self.registry.clone(), descriptor.size))
+        Ok(Origin::Registry(descriptor.size))
     }
 }

@@ -18,7 +18,7 @@ use oci_client::Reference;
 use tokio::runtime::Runtime;
 use tokio::time::{sleep, timeout};
 
-pub(crate) use self::download::BlobRequest;
+pub(super) use self::download::BlobRequest;
 use self::download::Download;
 use self::endpoint::Endpoint;
 use self::retry::{Failure, Patience, retry};
@@ -36,7 +36,7 @@ const TAG_CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// One image's repository, in its registry and that registry's mirrors.
-pub(crate) struct Registry {
+pub(super) struct Registry {
     reference: Reference,
     endpoints: Vec<Endpoint>,
     /// The endpoint that served the last request is asked first, so that a dead mirror costs one wait.
@@ -115,7 +115,7 @@ impl Registry {
     }
 
     /// Puts the blobs in the cache.
-    pub(crate) fn download(
+    pub(super) fn download(
         &self,
         blobs: &[BlobRequest],
         cache: &Cache,

@@ -1,99 +1,22 @@
-//! Logins, retries, redirects, the cache and mirrors, against registries on loopback that record each request.
+//! Logins, retries, redirects and the cache.
 
 use std::fs;
 
-use airlock_tests::images::{Layer, Layout, Registry, standalone};
-use airlock_tests::{Cmd, Folder, Home, eventually, noise};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use airlock_tests::eventually;
+use airlock_tests::images::{Layer, Registry};
 use serde_json::{Value, json};
 
-use super::build_image;
+use super::fixture::{Fixture, PULLED, auth, basic, requests_to, text};
+use crate::templates::build_image;
 use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(the_login_is_the_one_that_docker_would_use),
-        test!(a_busy_registry_or_token_server_is_waited_for).slow(),
+        test!(a_busy_registry_or_token_server_is_waited_for),
         test!(no_credential_follows_a_redirect_or_goes_in_clear),
         test!(a_cached_image_needs_no_registry).slow(),
-        test!(mirrors_are_tried_in_order_with_their_own_logins),
-        test!(a_key_pulls_through_mirrors_and_with_only_the_shared_logins),
     ]
-}
-
-/// A build of the tag `arm` fails with this once it has pulled a manifest and a blob, and so boots no VM.
-const PULLED: &str = "is for linux/arm64";
-
-/// A registry whose tag `v1` is an index of one image with two layers.
-struct Fixture {
-    home: Home,
-    work: Folder,
-    layout: Layout,
-    index: Value,
-    registry: Registry,
-}
-
-impl Fixture {
-    fn new() -> Self {
-        let work = Folder::with("mkdir bin");
-        let mut layout = Layout::new(work.join("layout"));
-        let layers = [1, 2].map(|n| Layer::default().file(format!("{n}"), 0o644, noise(n, 9999)));
-        let layers = layout.layers("gzip", &layers);
-        let index = layout.index(&[layout.image("amd64", &layers, json!({}))]);
-        layout.tag("v1", index.clone());
-        layout.tag("arm", layout.image("arm64", &layers, json!({})));
-        let registry = Registry::scripted(&layout);
-        Self { home: Home::fresh(), work, layout, index, registry }
-    }
-
-    fn image(&self, tag: &str) -> String {
-        format!("{}/app:{tag}", self.registry.address)
-    }
-
-    fn set_docker_config(&self, config: Value) {
-        fs::write(self.work.join("config.json"), config.to_string()).unwrap();
-    }
-
-    /// Gives a command the Docker config, and the registry as its proxy to every host but this one.
-    fn with_env(&self, cmd: Cmd) -> Cmd {
-        let path = format!("{}:{}", self.work.join("bin").display(), std::env::var("PATH").unwrap());
-        let proxy = format!("http://{}", self.registry.address);
-        cmd.env("DOCKER_CONFIG", self.work.join(""))
-            .env("PATH", path)
-            .env("HTTPS_PROXY", proxy)
-            .env("NO_PROXY", "127.0.0.1,localhost")
-            .env("SSL_CERT_FILE", self.registry.folder.join("ca.pem"))
-    }
-
-    /// Pulls with no VM, and no cache.
-    fn pull(&self, reference: &str) -> Cmd {
-        self.with_env(standalone(&self.home, &self.work.join("out")).arg("--image").arg(reference))
-    }
-
-    fn build(&self, reference: &str) -> Cmd {
-        self.with_env(build_image(&self.home, "app", reference))
-    }
-
-    fn clear_cache(&self) {
-        fs::remove_dir_all(self.home.path().join("cache")).unwrap();
-    }
-}
-
-fn auth(user: &str) -> Value {
-    json!({"auth": BASE64_STANDARD.encode(format!("{user}:secret"))})
-}
-
-fn basic(user: &str) -> String {
-    format!("Basic {}", text(&auth(user)["auth"]))
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap()
-}
-
-/// Returns the requests whose URL has `part`.
-fn requests_to(registry: &Registry, part: &str) -> Vec<Value> {
-    registry.requests().into_iter().filter(|request| text(&request["url"]).contains(part)).collect()
 }
 
 fn the_login_is_the_one_that_docker_would_use() {
@@ -286,109 +209,13 @@ fn a_cached_image_needs_no_registry() {
     it.pull(&tag).arg("--cache").arg(it.work.join("cache")).ok();
     it.work.sh("grep MOVED out/config.json");
 
-    let build = it.build(&tag);
-    drop(it.registry);
-    let built = build.fails(0, "using the cached image").text();
+    // The registry goes down, and another starts at a new address.
+    it.registry = Registry::scripted(&it.layout);
+    let built = it.build(&tag).fails(0, "using the cached image").text();
     assert_eq!(serde_json::from_str::<Value>(&built).unwrap()["image"], image);
-}
 
-fn mirrors_are_tried_in_order_with_their_own_logins() {
-    let it = Fixture::new();
-    let origin = &it.registry;
-    let [first, second] = [(); 2].map(|()| Registry::scripted(&it.layout));
-    let [first_address, second_address] = [&first.address, &second.address];
-    it.set_docker_config(json!({"auths": {"registry.test": auth("origin"), second_address: auth("mirror")}}));
-    let mirrors =
-        format!("mirrors.'registry.test' = ['{first_address}', 'http://{second_address}/team/cache/']");
-    it.home.configure(&format!("[registry]\n{mirrors}"));
-    let answering = |status: u16| json!({"replies": [{"to": "/manifests/", "status": status}]});
-
-    first.script(json!({"login": basic("origin")}));
-    second.script(json!({"login": basic("mirror")}));
-    let build = || it.build("registry.test/app:arm");
-    build().fails(125, PULLED).fails(125, &format!("the mirror {first_address} refused access"));
-    assert!(first.requests().iter().all(|request| request["authorization"].is_null()));
-    assert!(requests_to(&first, "/blobs/").is_empty() && origin.requests().is_empty());
-    assert!(!requests_to(&second, "/v2/team/cache/app/manifests/arm?ns=registry.test").is_empty());
-
-    // A mirror that serves the wrong bytes is passed over, as one that is broken is.
+    // To know an image's digests is not enough to get the root that was built from another cache.
     it.clear_cache();
-    let wrong = format!("/storage/{}", text(&it.index["digest"]));
-    first.script(json!({"replies": [{"to": "/blobs/", "status": 307, "headers": {"Location": wrong}}]}));
-    second.script(json!({"replies": [{"to": "/", "status": 502}]}));
-    origin.script(json!({"login": basic("origin")}));
-    build().fails(125, PULLED).fails(125, "trying elsewhere");
-    assert!(requests_to(origin, "/manifests/").is_empty() && !requests_to(origin, "/blobs/").is_empty());
-
-    first.script(answering(404));
-    origin.script(answering(404));
-    assert!(!build().fails(125, "the registry has no such image").stderr.contains("trying again"));
-
-    origin.script(json!({}));
-    second.script(answering(404));
-    it.home.configure(&format!("[registry]\nmirrors_only = true\n{mirrors}"));
-    build().fails(125, &format!("the mirror {second_address} has no such image"));
-    it.build("python:arm").fails(125, "has no mirror, and registry.mirrors_only is set");
-    first.script(json!({}));
-    for name in ["docker-hub", "'*'"] {
-        it.home.configure(&format!("[registry]\nmirrors_only = true\nmirrors.{name} = ['{first_address}']"));
-        it.build("python:arm").fails(125, PULLED);
-    }
-    assert!(!requests_to(&first, "/v2/library/python/").is_empty() && origin.requests().is_empty());
-
-    it.home.configure("[registry.mirrors]\n'registry.test' = ['ftp://mirror.test']");
-    build().fails(125, "line 2: registry.mirrors.registry.test: \"ftp://mirror.test\" is not a mirror");
-}
-
-fn a_key_pulls_through_mirrors_and_with_only_the_shared_logins() {
-    let it = Fixture::new();
-    let origin = &it.registry;
-    let mirror = Registry::scripted(&it.layout);
-    let address = &mirror.address;
-    let logins = json!({"a.test": auth("operator"), "b.test": auth("operator"), address: auth("mirror")});
-    it.set_docker_config(json!({"auths": logins}));
-    let key = it.with_env(it.home.airlock("key create")).ok();
-    let mut serve = it.with_env(it.home.airlock("serve --listen 127.0.0.1:0")).start();
-    let url = serve.line().replace("export E2B_API_URL=", "");
-    let curl = |path: &str| {
-        Cmd::new("curl").words(&format!("-sS --fail-with-body --noproxy * -H X-API-Key:{key} {url}{path}"))
-    };
-    let fails = |plan: Value, why: &str| {
-        let job = curl("/v3/templates").arg("-d").arg(json!({"name": "app"}).to_string()).json();
-        let path = format!("/templates/{}/builds/{}", text(&job["templateID"]), text(&job["buildID"]));
-        curl(&format!("/v2{path}")).arg("-d").arg(plan.to_string()).ok();
-        let status = || curl(&format!("{path}/status")).json();
-        eventually("the build's end", || matches!(text(&status()["status"]), "error" | "ready"));
-        let reason = status()["reason"].to_string();
-        assert!(reason.contains(why), "{plan}: {reason}");
-    };
-    let from = |image: &str| json!({"fromImage": image});
-
-    origin.script(json!({"login": basic("operator")}));
-    fails(from("a.test/app:arm"), "refused access: no login was sent");
-    // The operator's pull fills a cache that the key can't read.
-    let pinned = format!("a.test/app@{}", text(&it.index["digest"]));
-    it.pull(&pinned).arg("--cache").arg(it.home.path().join("cache").join(hex::encode("operator"))).ok();
-    fails(from(&pinned), "refused access");
-
-    let mirrors = format!("mirrors.'c.test' = ['{address}']");
-    it.home.configure(&format!("[registry]\nshared_logins = ['a.test', '{address}']\n{mirrors}"));
-    fails(from("a.test/app:arm"), PULLED);
-    fails(from("b.test/app:arm"), "refused access: no login was sent");
-    let with_login = |image: &str| json!({"fromImage": image, "fromImageRegistry": {"type": "registry", "username": "key", "password": "secret"}});
-    origin.script(json!({"login": basic("key")}));
-    fails(with_login("a.test/app:arm"), PULLED);
-
-    origin.script(json!({}));
-    mirror.script(json!({"login": basic("mirror")}));
-    fails(with_login("c.test/app:arm"), PULLED);
-    assert!(origin.requests().is_empty());
-    mirror.script(json!({}));
-    for name in [address.clone(), address.replace("127.0.0.1", "127.1")] {
-        fails(from(&format!("{name}/app:arm")), "registries on this host can't be used");
-    }
-    let location = format!("http://{address}{{path}}");
-    origin.script(json!({"replies": [{"to": "/v2/", "status": 307, "headers": {"Location": location}}]}));
-    fails(from("b.test/app:arm"), "leads to this host");
-    assert!(mirror.requests().is_empty());
+    it.registry.script(json!({"replies": [{"to": it.layer["digest"], "status": 403}]}));
+    it.build(&format!("{}@{}", it.image("v1"), text(&it.index["digest"]))).fails(125, "refused access");
 }
