@@ -1,6 +1,6 @@
 //! The operator's mirrors and shared logins.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::{Path, PathBuf};
 
 use super::names::{DOCKER_HUB, canonical, is_listed, parse_host};
@@ -35,10 +35,11 @@ impl RegistrySettings {
             check_name(registry)?;
         }
         let mirrors = mirrors.iter().map(|mirror| Mirror::parse(mirror)).collect::<Result<_, _>>()?;
-        match self.mirrors.insert(canonical(registry), mirrors) {
-            Some(_) => Err(Error::Image("another entry names the same registry; keep one".into())),
-            None => Ok(()),
-        }
+        let Entry::Vacant(entry) = self.mirrors.entry(canonical(registry)) else {
+            return Err(Error::Image("another entry names the same registry; keep one".into()));
+        };
+        entry.insert(mirrors);
+        Ok(())
     }
 
     /// Lets a pull that has no login of its own for one of `hosts` use the one in `docker_config`.

@@ -55,7 +55,10 @@ impl Endpoint {
     ) -> Self {
         let host = mirror.map_or(image.resolve_registry(), |mirror| &mirror.host);
         let prefix = mirror.map_or("", |mirror| &mirror.prefix);
-        let name = mirror.map_or_else(|| "the registry".into(), |_| format!("the mirror {host}"));
+        let name = match mirror {
+            Some(_) => format!("the mirror {host}/{prefix}").trim_end_matches('/').into(),
+            None => "the registry".into(),
+        };
         let may_be_plain = is_loopback(host) || is_listed(&sources.plain_http, host);
         Self {
             // The operator chose the mirror, whoever chose the image.

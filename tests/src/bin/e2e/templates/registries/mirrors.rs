@@ -49,7 +49,7 @@ fn mirrors_are_tried_in_order_with_their_own_logins() {
     origin.script(json!({}));
     second.script(answering(404));
     it.home.configure(&format!("[registry]\nmirrors_only = true\n{mirrors}"));
-    build().fails(125, &format!("the mirror {second_address} has no such image"));
+    build().fails(125, &format!("the mirror {second_address}/team/cache has no such image"));
     it.build("python:arm").fails(125, "has no mirror, and registry.mirrors_only is set");
     first.script(json!({}));
     for name in ["docker-hub", "'*'"] {

@@ -13,7 +13,7 @@ use crate::{Test, test};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(the_login_is_the_one_that_docker_would_use),
-        test!(a_busy_registry_or_token_server_is_waited_for),
+        test!(a_busy_registry_or_token_server_is_waited_for).slow(),
         test!(no_credential_follows_a_redirect_or_goes_in_clear),
         test!(a_cached_image_needs_no_registry).slow(),
     ]
