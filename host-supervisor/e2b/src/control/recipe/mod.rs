@@ -9,8 +9,8 @@ use airlock_common::error::Result;
 use airlock_core::records::TemplateRecord;
 use airlock_core::template::{self, SdkBuild};
 use airlock_core::tenant::Tenant;
-use airlock_image::Dockerfile;
 use airlock_image::recipe::{Recipe, Stage, Word};
+use airlock_image::{Config, Dockerfile};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -60,10 +60,9 @@ impl Plan {
             }
         };
         let start = match own(&parent) {
-            Some(TemplateRecord { config, build_env, .. }) => {
-                Steps::on_template(!config.workdir.is_empty(), build_env.is_some())
-            }
-            None if self.from_template.is_some() => Steps::on_template(false, false),
+            Some(TemplateRecord { config, build_env: Some(_), .. }) => Steps::on_sdk_template(config),
+            Some(earlier) => Steps::on_other_template(&earlier.config),
+            None if self.from_template.is_some() => Steps::on_other_template(&Config::default()),
             None => Steps::on_base_image(),
         };
         // The builder would take a name with a tag for an image's.

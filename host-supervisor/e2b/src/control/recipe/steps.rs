@@ -6,6 +6,7 @@ use std::collections::HashSet;
 
 use airlock_common::text;
 use airlock_core::template::in_login_shell;
+use airlock_image::Config;
 use airlock_image::recipe::{Action, Command, Copy, Step, Word};
 use serde::Deserialize;
 
@@ -79,12 +80,19 @@ impl Steps {
         steps
     }
 
-    /// A parent that no SDK has `finished` gets what steps count on in one that is.
-    pub fn on_template(has_workdir: bool, finished: bool) -> Self {
-        let mut steps = Self::new(has_workdir);
-        if !finished {
-            steps.set_up("opens /usr/local to \"user\"", "add_default_user && open_usr_local");
-            steps.add_profiles();
+    /// The parent's folder is kept, but not its user.
+    pub fn on_sdk_template(parent: &Config) -> Self {
+        Self::new(!parent.workdir.is_empty())
+    }
+
+    /// A built-in template, or an earlier release's, lacks what [`Self::finish`] adds. The latter's children count
+    /// on having its user.
+    pub fn on_other_template(parent: &Config) -> Self {
+        let mut steps = Self::on_sdk_template(parent);
+        steps.set_up("opens /usr/local to \"user\"", "add_default_user && open_usr_local");
+        steps.add_profiles();
+        if !parent.user.is_empty() {
+            steps.user.clone_from(&parent.user);
         }
         steps
     }

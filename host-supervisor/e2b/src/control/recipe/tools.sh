@@ -10,17 +10,19 @@ missing_tools() {
     done
 }
 
-# One source that is down, or one package that is unknown, doesn't stop the others.
+# A package that no source has doesn't stop the others. Nor does a source that is down, unless it may be the one.
 install_with_apt() {
     export DEBIAN_FRONTEND=noninteractive DEBCONF_NOWARNINGS=yes
     set -- -q -o Acquire::Retries=0 -o Acquire::http::Timeout=15 -o Dpkg::Use-Pty=0
     wanted=$(missing_tools iproute2 procps openssh-client)
     has update-ca-certificates || wanted="$wanted ca-certificates"
-    apt-get "$@" -o Acquire::Languages=none update
+    apt-get "$@" -o Acquire::Languages=none -o APT::Update::Error-Mode=any update
+    update_status=$?
     # shellcheck disable=SC2086  # It is a list.
     known=$(apt-cache show --no-all-versions $wanted 2>/dev/null | sed -n 's/^Package: //p')
     # shellcheck disable=SC2086
-    [ -n "$known" ] && apt-get "$@" -qy --no-install-recommends install $known && apt-get clean
+    [ -n "$known" ] && apt-get "$@" -qy --no-install-recommends install $known && apt-get clean &&
+        { [ "$update_status" = 0 ] || [ -z "$(missing_tools)" ]; }
 }
 
 # It fails only where another try may do better.
