@@ -161,7 +161,7 @@ def test_a_child_of_docker_has_its_daemon_and_its_size(create):
     assert int(sh(sandbox, "df -m --output=avail / | tail -n 1")) > 30_000
     sandbox.pause(keep_memory=False)
     sandbox.connect(timeout=DEADLINE, request_timeout=DEADLINE)
-    assert sh(sandbox, "whoami; docker volume ls -q") == "user\nearly"
+    assert sh(sandbox, "whoami; until docker volume ls -q; do sleep 1; done") == "user\nearly"
     assert Template.delete("dind")
 
 
