@@ -40,6 +40,11 @@ def test_commands_and_files(home, mode):
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
         assert tools["edit_file"].input_schema["required"] == ["path", "old_text", "new_text"]
         assert "example.com" in client.instructions
+        for schema in [tool.input_schema for tool in tools.values()]:
+            assert schema["type"] == "object" and set(schema) <= {"type", "properties", "required"}
+            for argument in schema["properties"].values():
+                assert argument["type"] in ["string", "integer", "boolean"]
+                assert set(argument) - {"minimum"} == {"type", "description"}
 
         await call("write_file", path="/work/a.sh", content="echo $CI\necho old\n")
         assert (
@@ -81,6 +86,23 @@ def test_a_forks_work_can_be_kept_with_its_processes(home):
             await call("remove", id=made)
         assert bad not in home.airlock("ls", "-q")
         assert checkpoint not in home.airlock("snapshot", "ls", "-q")
+
+    with_client(home, scenario)
+
+
+def test_a_long_command_reports_progress(home):
+    async def scenario(client, call):
+        seen = asyncio.Event()
+
+        async def on_progress(_progress, _total, message):
+            if message == "compiling":
+                seen.set()
+
+        script = {"command": "echo compiling; until [ -e go ]; do sleep 0.2; done"}
+        running = asyncio.create_task(client.call_tool("run_command", script, progress_callback=on_progress))
+        await asyncio.wait_for(seen.wait(), DEADLINE)
+        await call("write_file", path="go", content="")
+        assert (await running).content[0].text == "compiling\n[exit code 0]"
 
     with_client(home, scenario)
 

@@ -14,6 +14,7 @@ use airlock_protocol::host::EgressLogRequest;
 use tokio::time::sleep;
 
 use crate::clip::ClippedOutput;
+use crate::progress::Activity;
 use crate::session::{Session, TrackedSandbox};
 use crate::timeout::{GUEST_TIMEOUT, timed_out, with_timeout};
 use crate::tools::{Run, Wait};
@@ -33,7 +34,12 @@ fn seconds(count: u32) -> Duration {
     Duration::from_secs(count.into())
 }
 
-pub async fn run(session: &Session, run: Run, cancel: impl Future<Output = ()>) -> Result<String> {
+pub async fn run(
+    session: &Session,
+    run: Run,
+    activity: &Activity,
+    cancel: impl Future<Output = ()>,
+) -> Result<String> {
     let tracked = session.find(&run.sandbox).await?;
     let limit = seconds(run.timeout_seconds.map_or(DEFAULT_RUN_SECONDS, u32::from));
     let mut command = Command::new(["/bin/sh", "-c", BASH_OR_SH, "sh", &run.command])
@@ -49,7 +55,7 @@ pub async fn run(session: &Session, run: Run, cancel: impl Future<Output = ()>) 
     }
     let mut output = ClippedOutput::new(session.limits.max_output);
     let ended = tokio::select! {
-        exit = follow(&mut process, &mut output) => exit,
+        exit = follow(&mut process, &mut output, activity) => exit,
         () = sleep(limit + GUEST_TIMEOUT) => Err(timed_out()),
         () = cancel => Err(cancelled()),
     };
@@ -59,7 +65,12 @@ pub async fn run(session: &Session, run: Run, cancel: impl Future<Output = ()>) 
     Ok(report(&tracked, output, Some(ended?)).await)
 }
 
-pub async fn wait(session: &Session, wait: Wait, cancel: impl Future<Output = ()>) -> Result<String> {
+pub async fn wait(
+    session: &Session,
+    wait: Wait,
+    activity: &Activity,
+    cancel: impl Future<Output = ()>,
+) -> Result<String> {
     let tracked = session.find(&wait.sandbox).await?;
     let mut process = with_timeout(tracked.sandbox.attach(&wait.process)).await?;
     if wait.kill {
@@ -71,7 +82,7 @@ pub async fn wait(session: &Session, wait: Wait, cancel: impl Future<Output = ()
         output.push(format!("[{} earlier bytes left out]\n", process.dropped()).as_bytes());
     }
     let exit = tokio::select! {
-        exit = follow(&mut process, &mut output) => Some(exit?),
+        exit = follow(&mut process, &mut output, activity) => Some(exit?),
         () = sleep(seconds(wait.timeout_seconds.map_or(DEFAULT_WAIT_SECONDS, u32::from))) => None,
         () = cancel => return Err(cancelled()),
     };
@@ -80,10 +91,13 @@ pub async fn wait(session: &Session, wait: Wait, cancel: impl Future<Output = ()
     Ok(report(&tracked, output, exit).await)
 }
 
-async fn follow(process: &mut Process, output: &mut ClippedOutput) -> Result<Exit> {
+async fn follow(process: &mut Process, output: &mut ClippedOutput, activity: &Activity) -> Result<Exit> {
     loop {
         match process.job.next().await? {
-            Item::Output(chunk) => output.push(&chunk.data),
+            Item::Output(chunk) => {
+                output.push(&chunk.data);
+                activity.push(&chunk.data);
+            }
             Item::Done(Some(exit)) => return Ok(exit),
             Item::Done(None) | Item::OutputEnd => return Err(unexpected()),
         }

@@ -5,6 +5,8 @@ mod commands;
 mod files;
 mod limits;
 mod lines;
+mod progress;
+mod schema;
 mod server;
 mod session;
 mod timeout;

@@ -16,6 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Mutex;
 
 use crate::limits::Limits;
+use crate::progress::Activity;
 use crate::session::{Session, comma_list};
 use crate::tools::{self, Call, Checkpoint, Fork, Remove, Rollback};
 use crate::{commands, files, workspace};
@@ -77,14 +78,19 @@ impl Server {
         Ok(slot.insert(session.context("the sandbox was not made")?.into()).clone())
     }
 
-    async fn handle(&self, call: Call, context: &RequestContext<RoleServer>) -> Result<String> {
+    async fn handle(
+        &self,
+        call: Call,
+        activity: &Activity,
+        context: &RequestContext<RoleServer>,
+    ) -> Result<String> {
         // A cancelled call still finishes making the sandbox, whose first build may outlast a client's
         // timeout.
         let session = self.session().await?;
         if context.ct.is_cancelled() {
             return Err(commands::cancelled());
         }
-        match dispatch(call, &session, context.ct.cancelled()).await {
+        match dispatch(call, &session, activity, context.ct.cancelled()).await {
             Err(error) if session.is_gone().await => {
                 self.session.lock().await.take_if(|current| Arc::ptr_eq(current, &session));
                 Err(error.with_suffix(
@@ -141,7 +147,10 @@ impl ServerHandler for Server {
         }
         // Other failures are results, since those are what the model gets to read.
         let outcome = match Call::parse(&name, request.arguments.unwrap_or_default()) {
-            Ok(call) => self.handle(call, &context).await,
+            Ok(call) => {
+                let activity = Activity::default();
+                activity.report_during(self.handle(call, &activity, &context), &context).await
+            }
             Err(error) => Err(error),
         };
         Ok(CallToolResponse::from(match outcome {
@@ -152,10 +161,15 @@ impl ServerHandler for Server {
 }
 
 /// Only commands stop when `cancelled`. The other calls are short, and must not be left half done.
-async fn dispatch(call: Call, session: &Session, cancelled: impl Future<Output = ()>) -> Result<String> {
+async fn dispatch(
+    call: Call,
+    session: &Session,
+    activity: &Activity,
+    cancelled: impl Future<Output = ()>,
+) -> Result<String> {
     match call {
-        Call::RunCommand(run) => commands::run(session, run, cancelled).await,
-        Call::WaitForCommand(wait) => commands::wait(session, wait, cancelled).await,
+        Call::RunCommand(run) => commands::run(session, run, activity, cancelled).await,
+        Call::WaitForCommand(wait) => commands::wait(session, wait, activity, cancelled).await,
         Call::ReadFile(read) => files::read(session, read).await,
         Call::WriteFile(write) => files::write(session, write).await,
         Call::EditFile(edit) => files::edit(session, edit).await,

@@ -1,12 +1,15 @@
 //! The tools as the model sees them. The comments on their arguments are part of the schemas.
 
 use std::num::{NonZeroU32, NonZeroU64};
+use std::sync::Arc;
 
 use airlock_common::error::{Context, Result};
 use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 use serde_json::json;
+
+use crate::schema;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -25,7 +28,9 @@ pub enum Call {
 
 pub fn all(has_workspace: bool) -> Vec<Tool> {
     fn tool<T: JsonSchema + 'static>(name: &'static str, description: &'static str) -> Tool {
-        Tool::new(name, description, JsonObject::new()).with_input_schema::<T>()
+        let mut tool = Tool::new(name, description, JsonObject::new()).with_input_schema::<T>();
+        schema::simplify(Arc::make_mut(&mut tool.input_schema));
+        tool
     }
     let non_destructive = || ToolAnnotations::new().destructive(false);
     let diff = tool::<Diff>(

@@ -89,10 +89,24 @@ fn a_client_works_only_in_what_it_made_and_leaves_nothing() {
     assert!(mcp.sh("getent ahostsv4 shut.test").contains("gateway blocked shut.test"));
     mcp.fails("run_command", json!({"command": "true", "allow": "*"}), "unknown field `allow`");
 
-    let endless = json!({"command": "sleep 9999", "timeout_seconds": 9999});
-    let running = mcp.ask("tools/call", json!({"name": "run_command", "arguments": endless}));
+    let endless = json!({"command": "seq 3; sleep 9999", "timeout_seconds": 9999, "cwd": null});
+    let running = mcp.ask(
+        "tools/call",
+        json!({"name": "run_command", "arguments": endless, "_meta": {"progressToken": "t"}}),
+    );
+    let mut seconds = 0.0;
+    eventually("a report of the last line", || {
+        let report: Value = serde_json::from_str(&mcp.server.line()).unwrap();
+        assert!(
+            report["method"] == "notifications/progress" && report["params"]["progressToken"] == "t",
+            "{report}"
+        );
+        let earlier = std::mem::replace(&mut seconds, report["params"]["progress"].as_f64().unwrap());
+        assert!(seconds > earlier, "{report}");
+        report["params"]["message"] == "3"
+    });
     let is_idle = || home.airlock("ps --json").arg(&main).json() == json!([]);
-    eventually("the command's start", || !is_idle());
+    assert!(!is_idle());
     mcp.tell("notifications/cancelled", json!({"requestId": running}));
     eventually("the cancelled command's end", is_idle);
 
