@@ -1,5 +1,6 @@
 //! `workspace`: shows what a sandbox did to a project, merges that back, and sends the host's changes in.
 
+use std::collections::HashMap;
 use std::io::{IsTerminal, Write};
 
 use airlock_client::{Client, Sandbox};
@@ -145,8 +146,9 @@ pub async fn manage(action: WorkspaceAction) -> Result<()> {
 fn diff(changes: &Comparison<'_>, stat: bool, format: Format) -> Result<()> {
     let autorun = changes.autorun()?;
     if format.json {
+        let reasons: HashMap<_, _> = autorun.iter().map(|remark| (&remark.path, &remark.reason)).collect();
         let to_json = |file: FileStat| {
-            let runs = autorun.iter().find(|remark| remark.path == file.path).map(|remark| &remark.reason);
+            let runs = reasons.get(&file.path).copied();
             let (insertions, deletions) = file.lines.unzip();
             json!({"path": file.path, "status": file.status, "insertions": insertions, "deletions": deletions, "autorun": runs})
         };
