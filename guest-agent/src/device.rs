@@ -1,6 +1,8 @@
-//! Finds virtio devices, which the kernel probes asynchronously.
+//! Finds virtio devices, which the kernel probes asynchronously, and adds to /dev.
 
 use std::fs;
+use std::io;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -23,4 +25,12 @@ pub fn find_device(dir: &str, attribute: &str, value: &str) -> Result<PathBuf> {
         std::thread::sleep(POLL_INTERVAL);
     }
     bail!("no device in {dir} has {attribute} = {value}; does the kernel have the virtio drivers?")
+}
+
+/// The kernel has only one /dev, so a link of an earlier build step may be there still.
+pub fn add_link(link: &str, target: &str) -> io::Result<()> {
+    match symlink(target, link) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        outcome => outcome,
+    }
 }

@@ -1,9 +1,10 @@
 //! Grows the disk's file system while it is mounted.
 
+use std::ffi::CStr;
 use std::fs;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use airlock_protocol::guest::Failure;
@@ -14,6 +15,12 @@ use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fsconfig_set_flag, fspick
 
 use crate::ioctl::resize_ext4;
 
+/// With `discard`, what the guest deletes goes back to the host.
+pub const OPTIONS: &CStr = c"noinit_itable,discard";
+/// No crash of the host leaves a step's disk to be read again, so the host needn't sync it. Most steps are too short
+/// to gain from the bitmaps of a large disk being read ahead.
+pub const STEP_OPTIONS: &CStr = c"noinit_itable,discard,nobarrier,no_prefetch_block_bitmaps";
+
 const SECTOR_BYTES: u64 = 512;
 /// One block of group descriptors covers this many blocks.
 const BLOCKS_PER_STEP: u64 = 128 * 32_768;
@@ -23,6 +30,12 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Returns a path that reaches the disk's own root, which is outside the guest's.
 pub fn path(disk: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}", disk.as_raw_fd()).into()
+}
+
+/// Otherwise the first allocation on the newly mounted `device` would prepare many block groups for use.
+pub fn limit_prefetch(device: &Path) {
+    let settings = Path::new("/sys/fs/ext4").join(device.file_name().unwrap_or_default());
+    let _ = fs::write(settings.join("mb_prefetch"), "1");
 }
 
 pub fn grow(disk: &OwnedFd, min_bytes: u64) -> Result<(), Failure> {

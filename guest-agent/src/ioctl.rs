@@ -19,11 +19,29 @@ struct RandPoolInfo {
     bytes: [u8; MAX_ENTROPY_BYTES],
 }
 
+/// The kernel's `blkpg_partition`, whose two names are unused.
+#[repr(C)]
+struct Partition {
+    start: u64,
+    length: u64,
+    number: libc::c_int,
+    names: [u8; 128],
+}
+
+/// The kernel's `blkpg_ioctl_arg`.
+#[repr(C)]
+struct PartitionRequest<'a> {
+    operation: libc::c_int,
+    flags: libc::c_int,
+    len: libc::c_int,
+    partition: &'a Partition,
+}
+
 mod raw {
     use libc::{c_int, ifreq, rtentry};
     use nix::{
         ioctl_none, ioctl_readwrite, ioctl_readwrite_bad, ioctl_write_int_bad, ioctl_write_ptr,
-        ioctl_write_ptr_bad, request_code_write,
+        ioctl_write_ptr_bad, request_code_none, request_code_write,
     };
 
     /// The size in this request's number leaves out the buffer at the end of `rand_pool_info`.
@@ -34,6 +52,7 @@ mod raw {
     ioctl_readwrite!(fifreeze, b'X', 119, c_int);
     ioctl_readwrite!(fithaw, b'X', 120, c_int);
     ioctl_write_ptr!(ext4_resize_fs, b'f', 16, u64);
+    ioctl_write_ptr_bad!(blkpg, request_code_none!(0x12, 105), crate::ioctl::PartitionRequest<'_>);
     ioctl_write_ptr_bad!(fionbio, libc::FIONBIO, c_int);
     ioctl_write_int_bad!(tiocsctty, libc::TIOCSCTTY);
     ioctl_readwrite_bad!(tunsetiff, libc::TUNSETIFF, ifreq);
@@ -70,6 +89,33 @@ pub fn set_frozen(file_system: impl AsFd, frozen: bool) -> io::Result<()> {
 pub fn resize_ext4(file_system: impl AsFd, blocks: u64) -> io::Result<()> {
     // SAFETY: the request reads one `u64`.
     unsafe { raw::ext4_resize_fs(file_system.as_fd().as_raw_fd(), &blocks) }?;
+    Ok(())
+}
+
+/// Gives a range of a drive's bytes a device of its own. Nothing is written to the drive.
+pub fn add_partition(drive: impl AsFd, number: usize, start: u64, length: u64) -> io::Result<()> {
+    const BLKPG_ADD_PARTITION: libc::c_int = 1;
+    change_partition(drive, BLKPG_ADD_PARTITION, number, start, length)
+}
+
+/// This fails with `EBUSY` while the partition is mounted or open.
+pub fn remove_partition(drive: impl AsFd, number: usize) -> io::Result<()> {
+    const BLKPG_DEL_PARTITION: libc::c_int = 2;
+    change_partition(drive, BLKPG_DEL_PARTITION, number, 0, 0)
+}
+
+fn change_partition(
+    drive: impl AsFd,
+    operation: libc::c_int,
+    number: usize,
+    start: u64,
+    length: u64,
+) -> io::Result<()> {
+    let partition = &Partition { start, length, number: number as libc::c_int, names: [0; 128] };
+    let request =
+        PartitionRequest { operation, flags: 0, len: size_of::<Partition>() as libc::c_int, partition };
+    // SAFETY: both structs have the kernel's layout, and it only reads them.
+    unsafe { raw::blkpg(drive.as_fd().as_raw_fd(), &request) }?;
     Ok(())
 }
 

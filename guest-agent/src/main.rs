@@ -21,9 +21,11 @@ mod process;
 mod quiesce;
 mod reply_cache;
 mod restart;
+mod runtime;
 mod server;
 mod service;
 mod stats;
+mod step;
 mod thrashing;
 mod trace;
 mod trust;
@@ -43,7 +45,7 @@ fn main() -> ExitCode {
         eprintln!("airlock-guest-agent runs only as the init of an Airlock guest; use `airlock run`");
         return ExitCode::FAILURE;
     };
-    if let Err(error) = serve(&guest) {
+    if let Err(error) = serve(guest) {
         eprintln!("airlock-guest-agent: {error:#}");
     }
     // The VMM exits on a reboot, so the error must reach the console first.
@@ -52,32 +54,17 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn serve(guest: &init::Guest) -> anyhow::Result<()> {
-    let system = init::boot(guest)?;
+fn serve(guest: init::Guest) -> anyhow::Result<()> {
+    init::load_drivers(guest)?;
+    let transport = guest.transport();
+    if std::env::var_os(airlock_protocol::STEP_PARAMETER).is_some() {
+        let steps = step::StepService::new(guest)?;
+        return runtime::new()?.block_on(server::serve(transport, steps));
+    }
+    let system = init::boot(guest, &init::Drives::find()?, false)?;
     let device = net::create_device()?;
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        // Each file job takes a thread, and none may keep a command from starting.
-        .max_blocking_threads(2 * job::MAX_LIVE_JOBS)
-        .build()?;
-    runtime.block_on(async {
-        let transport = guest.transport();
-        let agent = service::Agent::new(system)?;
-        tokio::spawn(async {
-            if let Err(error) = thrashing::watch().await {
-                eprintln!("airlock-guest-agent: thrashing will go unnoticed: {error}");
-            }
-        });
-        let network = async {
-            // Commands must keep working even if root breaks the network.
-            if let Err(error) = net::serve(transport, device).await {
-                eprintln!("airlock-guest-agent: the network has stopped: {error:#}");
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            ended = tokio::spawn(server::serve(transport, agent)) => ended?,
-            never = network => never,
-        }
+    runtime::new()?.block_on(async {
+        let serving = tokio::spawn(server::serve(transport, runtime::start_agent(system)?));
+        runtime::with_network(transport, Some(device), serving).await?
     })
 }

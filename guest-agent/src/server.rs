@@ -1,6 +1,6 @@
 //! Serves gRPC on the control link.
 
-use airlock_protocol::guest::guest_server::GuestServer;
+use airlock_protocol::guest::guest_server::{Guest, GuestServer};
 use airlock_protocol::{CHUNK, CONNECTION_WINDOW, CONTROL_PORT, STREAM_WINDOW};
 use anyhow::Result;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -8,20 +8,19 @@ use hyper_util::service::TowerToHyperService;
 use tokio::task::JoinHandle;
 
 use crate::link::{self, Io, Transport};
-use crate::service::Agent;
 
-pub async fn serve(transport: Transport, agent: Agent) -> Result<()> {
-    let mut control = ControlServer { server: GuestServer::new(agent), link: None };
+pub async fn serve(transport: Transport, service: impl Guest) -> Result<()> {
+    let mut control = ControlServer { server: GuestServer::new(service), link: None };
     link::accept(transport, CONTROL_PORT, "control", |link| control.replace(link)).await
 }
 
 /// The host keeps one link, so a new link aborts the old one and every request on it.
-struct ControlServer {
-    server: GuestServer<Agent>,
+struct ControlServer<S> {
+    server: GuestServer<S>,
     link: Option<JoinHandle<hyper::Result<()>>>,
 }
 
-impl ControlServer {
+impl<S: Guest> ControlServer<S> {
     fn replace(&mut self, io: Box<dyn Io>) {
         let connection = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
             .initial_connection_window_size(CONNECTION_WINDOW)

@@ -55,7 +55,10 @@ fn unsupported() -> Failure {
 impl Agent {
     pub fn new(system: System) -> anyhow::Result<Self> {
         let identity = Arc::new(system.identity);
-        identity.save_edits()?;
+        // A step's disk never boots again, and that thread would keep it mounted.
+        if !system.is_build_step {
+            identity.save_edits()?;
+        }
         Ok(Self(Arc::new(Inner {
             jobs: Jobs::default(),
             replies: ReplyCache::default(),
@@ -140,6 +143,9 @@ impl Agent {
             request::Kind::GrowDisk(bytes) => {
                 let agent = self.clone();
                 crate::blocking::run(move || disk::grow(&agent.0.disk, bytes)).await.map(|()| None)
+            }
+            request::Kind::BeginStep(_) | request::Kind::StopStep(_) | request::Kind::EndStep(_) => {
+                Err(Failure::new(Kind::Invalid, "this VM is not a build's"))
             }
             request::Kind::File(FileOp { path, kind }) => {
                 let kind = kind.ok_or_else(unsupported)?;

@@ -94,7 +94,7 @@ pub fn read_in(root: &Path, path: &str) -> Option<Vec<u8>> {
 }
 
 /// Follows links as a process whose root is `root` would. The result is relative, and need not exist.
-fn resolve(root: &Path, path: &str) -> Option<PathBuf> {
+pub fn resolve(root: &Path, path: &str) -> Option<PathBuf> {
     let reversed = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
     let mut resolved = PathBuf::new();
     let mut remaining = reversed(Path::new(path));

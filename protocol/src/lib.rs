@@ -42,7 +42,7 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const CONTROL_PORT: u32 = 1;
 /// This kernel parameter tells the agent its transport: `vsock` or `serial`.
 pub const TRANSPORT_PARAMETER: &str = "airlock_transport";
-/// This kernel parameter tells the agent that it runs a build's step, and so must add no files to the image.
+/// This kernel parameter tells the agent that it runs a build's steps, and so must wait for the first.
 pub const STEP_PARAMETER: &str = "airlock_step";
 /// The file system of a build step's mount has the file or folder to be mounted under this name.
 pub const MOUNT_ENTRY: &str = "entry";

@@ -1,4 +1,4 @@
-//! Writes the differences from the template as an OCI layer. The host freezes the workload first.
+//! Writes the differences from the template as an OCI layer. The host stops the step first.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::fs::{self, File, Metadata};

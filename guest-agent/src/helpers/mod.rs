@@ -7,7 +7,6 @@ mod sftp;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -20,10 +19,12 @@ pub const RUNC: &str = "/dev/.airlock/runc";
 pub const CRUN: &str = "/dev/.airlock/crun";
 
 pub fn install() -> io::Result<()> {
-    fs::create_dir(Path::new(AGENT).with_file_name(""))?;
+    fs::create_dir_all(Path::new(AGENT).with_file_name(""))?;
     File::create(AGENT)?;
     mount(Some("/proc/self/exe"), AGENT, None::<&str>, MsFlags::MS_BIND, None::<&str>)?;
-    [MODPROBE, RUNC, CRUN, SFTP_SERVER].into_iter().try_for_each(|helper| symlink(AGENT, helper))
+    [MODPROBE, RUNC, CRUN, SFTP_SERVER]
+        .into_iter()
+        .try_for_each(|helper| crate::device::add_link(helper, AGENT))
 }
 
 /// Runs the helper that this process is named after, unless it is outside a guest.

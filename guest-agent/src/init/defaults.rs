@@ -4,13 +4,14 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
+use crate::device;
 use crate::underlay::Underlay;
 
 const OPEN_FILES_SOFT_LIMIT: u64 = 1 << 16;
@@ -86,7 +87,7 @@ pub fn apply() -> io::Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES_SOFT_LIMIT, OPEN_FILES_HARD_LIMIT)?;
     // The workload's cgroup bounds its processes.
     setrlimit(Resource::RLIMIT_NPROC, RLIM_INFINITY, RLIM_INFINITY)?;
-    DEVICE_LINKS.into_iter().try_for_each(|(link, target)| symlink(target, link))?;
+    DEVICE_LINKS.into_iter().try_for_each(|(link, target)| device::add_link(link, target))?;
     for (path, minor, mode) in DEVICES {
         let _ = fs::create_dir_all(Path::new(path).with_file_name(""));
         let _ = mknod(path, SFlag::S_IFCHR, Mode::empty(), makedev(MISC_MAJOR, minor));

@@ -14,13 +14,14 @@ use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::sys::statfs::{FsType, TMPFS_MAGIC, statfs};
 use rustix::process::setpriority_process;
 
-pub use self::mounts::System;
+pub use self::mounts::{Drives, System, unmount_root};
 use crate::link::Transport;
 
 const HIGHEST_PRIORITY: i32 = -20;
 const RAMFS_MAGIC: FsType = FsType(0x8584_58f6);
 
 /// Proves that this process is a guest's init. Mounting, freezing and setting the clock all require it.
+#[derive(Clone, Copy)]
 pub struct Guest(Transport);
 
 impl Guest {
@@ -37,19 +38,23 @@ impl Guest {
         (std::process::id() == 1 && in_initramfs).then_some(Self(transport))
     }
 
-    pub fn transport(&self) -> Transport {
+    pub fn transport(self) -> Transport {
         self.0
     }
 }
 
-pub fn boot(_: &Guest) -> Result<System> {
-    mounts::dev_and_sys()?;
-    load_modules()?;
-    let system = mounts::switch_root()?;
-    crate::ioctl::bring_up("lo").context("starting the loopback interface")?;
-    defaults::apply()?;
+pub fn load_drivers(_: Guest) -> Result<()> {
     // A reader that preempted the agent at every packet would cost a download a third of its rate.
     setpriority_process(None, HIGHEST_PRIORITY)?;
+    mounts::dev_and_sys()?;
+    load_modules()
+}
+
+/// Makes the drives the root. A build's VM does so for each step, after [`unmount_root`] has undone the last.
+pub fn boot(_: Guest, drives: &Drives, is_build_step: bool) -> Result<System> {
+    let system = mounts::switch_root(drives, is_build_step)?;
+    crate::ioctl::bring_up("lo").context("starting the loopback interface")?;
+    defaults::apply()?;
     Ok(system)
 }
 

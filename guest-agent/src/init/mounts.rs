@@ -1,14 +1,14 @@
 //! Mounts the root, an overlay of the writable disk on the template's image, and the virtual file systems.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nix::mount::MsFlags;
-use nix::unistd::chroot;
+use nix::mount::{MntFlags, MsFlags, umount2};
+use nix::unistd::{chroot, fchdir};
 use rustix::mount::{OpenTreeFlags, open_tree};
 
 use super::{containers, defaults};
@@ -21,8 +21,21 @@ use crate::trust::TrustFiles;
 use crate::underlay::Underlay;
 use crate::{disk, helpers};
 
+const LAYERS: &str = "lowerdir=/underlay:/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
 const NO_SUID_OR_DEV: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 const NO_SUID_DEV_OR_EXEC: MsFlags = NO_SUID_OR_DEV.union(MsFlags::MS_NOEXEC);
+
+pub struct Drives {
+    pub image: PathBuf,
+    pub disk: PathBuf,
+}
+
+impl Drives {
+    /// The VMMs number their drives differently, but only the image is read-only.
+    pub fn find() -> Result<Self> {
+        Ok(Self { image: find_device("/sys/block", "ro", "1")?, disk: find_device("/sys/block", "ro", "0")? })
+    }
+}
 
 /// The agent keeps these handles from the boot.
 pub struct System {
@@ -54,13 +67,13 @@ pub fn dev_and_sys() -> Result<()> {
     mount("sys", "/sys", "sysfs", NO_SUID_DEV_OR_EXEC, c"")
 }
 
-pub fn switch_root() -> Result<System> {
-    // The VMMs number their drives differently, but only the image is read-only.
-    let image = find_device("/sys/block", "ro", "1")?;
-    let disk = find_device("/sys/block", "ro", "0")?;
-    mount(image, "/image", "erofs", MsFlags::MS_RDONLY, c"")?;
-    // With `discard`, what the guest deletes goes back to the host.
-    mount(disk, "/disk", "ext4", MsFlags::MS_NOATIME, c"noinit_itable,discard")?;
+pub fn switch_root(drives: &Drives, is_build_step: bool) -> Result<System> {
+    mount(&drives.image, "/image", "erofs", MsFlags::MS_RDONLY, c"")?;
+    let options = if is_build_step { disk::STEP_OPTIONS } else { disk::OPTIONS };
+    mount(&drives.disk, "/disk", "ext4", MsFlags::MS_NOATIME, options)?;
+    if is_build_step {
+        disk::limit_prefetch(&drives.disk);
+    }
     fs::create_dir_all("/disk/upper")?;
     fs::create_dir_all("/disk/work")?;
     defaults::clear_run(Path::new("/disk/upper"));
@@ -68,15 +81,16 @@ pub fn switch_root() -> Result<System> {
     let underlay = Underlay { image: Path::new("/image"), layer: Path::new("/underlay") };
     let trust = TrustFiles::create(&underlay);
     // A step may create any of the other files itself, and must find the image as Docker would leave it.
-    let is_build_step = std::env::var_os(airlock_protocol::STEP_PARAMETER).is_some();
     let mut environment = EnvironmentFiles::default();
     if !is_build_step {
         environment = EnvironmentFiles::create(&underlay);
         defaults::add_files(&underlay);
         containers::add_files(&underlay);
     }
-    let layers = c"lowerdir=/underlay:/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
-    mount("overlay", "/new-root", "overlay", MsFlags::MS_NOATIME, layers)?;
+    // A step's layer is read through the overlay, so nothing of it has to be synced.
+    let volatile = if is_build_step { ",volatile" } else { "" };
+    let layers = CString::new(format!("{LAYERS}{volatile}"))?;
+    mount("overlay", "/new-root", "overlay", MsFlags::MS_NOATIME, &layers)?;
     mount("identity", "/identity", "tmpfs", NO_SUID_DEV_OR_EXEC, c"size=4m")?;
     let identity = IdentityFiles::create(Path::new("/identity"), Path::new("/disk"))?;
     let disk = File::open("/disk")?.into();
@@ -111,4 +125,14 @@ pub fn switch_root() -> Result<System> {
         containers::mount_storage(&disk::path(&disk)).context("mounting the containers' storage")?;
     }
     Ok(System { disk, identity, trust, environment, layers, is_build_step })
+}
+
+/// Undoes [`switch_root`], and goes back to `initramfs`. The workload must have no process left.
+pub fn unmount_root(initramfs: &File) -> io::Result<()> {
+    umount2("/", MntFlags::MNT_DETACH)?;
+    fchdir(initramfs)?;
+    chroot(".")?;
+    cgroup::remove_workload(Path::new("/cgroup"))?;
+    let mounts = ["/cgroup", "/identity", "/underlay", "/image", "/disk"];
+    Ok(mounts.into_iter().try_for_each(|path| umount2(path, MntFlags::MNT_DETACH))?)
 }

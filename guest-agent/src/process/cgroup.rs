@@ -31,7 +31,7 @@ pub fn read_field(file: &File, key: &str) -> Option<u64> {
 }
 
 /// Makes the workload's cgroup under the real `root`, and the root of a namespace that every process inherits.
-/// The agent stays outside it. It must have no other thread yet.
+/// The agent stays outside it. Only this thread, and those that it starts, are in the namespace.
 pub fn enter_namespace(root: &Path) -> io::Result<()> {
     fs::write(root.join("cgroup.subtree_control"), "+cpu +memory +pids")?;
     // Only containers use these.
@@ -40,6 +40,20 @@ pub fn enter_namespace(root: &Path) -> io::Result<()> {
     fs::write(root.join("workload/cgroup.procs"), "0")?;
     unshare(CloneFlags::CLONE_NEWCGROUP)?;
     fs::write(root.join("cgroup.procs"), "0")
+}
+
+/// Undoes [`enter_namespace`], with whatever cgroups the workload has made.
+pub fn remove_workload(root: &Path) -> io::Result<()> {
+    fn remove(cgroup: &Path) -> io::Result<()> {
+        for entry in fs::read_dir(cgroup)? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                remove(&entry.path())?;
+            }
+        }
+        fs::remove_dir(cgroup)
+    }
+    remove(&root.join("workload"))
 }
 
 pub struct Workload {

@@ -52,10 +52,11 @@ pub fn prefetch(path: &Path, mut limit: u64) -> io::Result<()> {
     Ok(())
 }
 
-fn copy_range(from: &File, mut to: &File, range: Range<u64>) -> io::Result<()> {
+/// Copies a range of `from` to `offset` in `to`. The two share the blocks, where the file system has reflinks.
+pub fn copy_range(from: &File, range: Range<u64>, mut to: &File, offset: u64) -> io::Result<()> {
     let len = range.end - range.start;
     seek(from, SeekFrom::Start(range.start))?;
-    seek(to, SeekFrom::Start(range.start))?;
+    seek(to, SeekFrom::Start(offset))?;
     if io::copy(&mut from.take(len), &mut to)? == len {
         Ok(())
     } else {
@@ -114,7 +115,7 @@ pub fn clone_open(from: &File, to: &Path) -> io::Result<File> {
         let ranges = data_ranges(from)?;
         ensure_room(&to, total_len(&ranges))?;
         to.set_len(from.metadata()?.len())?;
-        ranges.into_iter().try_for_each(|range| copy_range(from, &to, range))?;
+        ranges.into_iter().try_for_each(|range| copy_range(from, range.clone(), &to, range.start))?;
     }
     Ok(to)
 }

@@ -268,6 +268,14 @@ impl Vm {
         }
     }
 
+    /// Puts another file of the same length behind a build's read-only drive, which the guest must have closed.
+    pub async fn replace_image(&self, image: &Path) -> Result<()> {
+        match self.metadata.build.backend {
+            Backend::Firecracker => self.while_alive(firecracker::replace_image(&self.metadata, image)).await,
+            Backend::Qemu => self.while_alive(qemu::replace_image(&self.metadata, image)).await,
+        }
+    }
+
     /// QEMU stops a guest whose write finds the host's disk full. This lets it try again.
     pub async fn retry_writes(&self) {
         if self.metadata.build.backend == Backend::Qemu {

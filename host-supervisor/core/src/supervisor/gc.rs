@@ -1,6 +1,7 @@
 //! Removes the files that no record needs.
 
 use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use airlock_common::block_store::BlockStore;
@@ -68,7 +69,7 @@ impl Supervisor {
                 size
             };
             let remove = |file: PathBuf| {
-                let size = file.metadata().map_or(0, |file| file.len());
+                let size = file.metadata().map_or(0, |file| file.len().min(file.blocks() * 512));
                 std::fs::remove_file(file).map_or(0, |()| size)
             };
             garbage

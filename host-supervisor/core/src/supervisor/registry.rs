@@ -96,6 +96,7 @@ impl Supervisor {
             launcher: launcher.clone(),
             ledger: ledger.clone(),
             gateway: gateway.clone(),
+            cache_locks: Arc::default(),
         };
         let for_sandboxes = Arc::new(Dependencies {
             home: home.clone(),

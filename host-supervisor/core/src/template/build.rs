@@ -1,6 +1,6 @@
 //! Makes a template's image, on a thread that may block.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use airlock_common::error::{Context, Error, Result};
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_common::{ids, text, units};
-use airlock_image::{self as builder, Builder, Dockerfile, ROOT_FILE, Run, Tally};
+use airlock_image::{self as builder, Builder, Dockerfile, ROOT_FILE, Run, RunOptions, Tally};
 use airlock_vmm::Vmm;
 use tokio::runtime::Handle;
 
@@ -24,7 +24,7 @@ use super::download::download;
 use super::kernel::Kernel;
 use super::registries;
 use super::request::{BuildRequest, Source};
-use super::step::Step;
+use super::step::{Step, Steps};
 use crate::image::{self, from_builder};
 use crate::records::{Startup, TemplateRecord, WarmStart};
 
@@ -43,6 +43,7 @@ pub struct ImageBuild {
     pub kernel: OnceCell<Kernel>,
     /// The template that an SDK's build has started from.
     pub parent: OnceCell<TemplateRecord>,
+    pub steps: RefCell<Steps>,
     /// The builder passes on only the text of an error that it was given, so the rest waits here.
     pub failure: Cell<Option<Error>>,
 }
@@ -68,6 +69,7 @@ impl ImageBuild {
                 (built, &file.recipe.name)
             }
         };
+        Handle::current().block_on(self.steps.borrow_mut().finish());
         let rootfs = rootfs.map_err(|error| self.after_builder(error))?;
         let kernel = self.kernel()?;
         let config = rootfs.config.clone();
@@ -218,9 +220,20 @@ impl builder::Host for ImageBuild {
     }
 
     fn run(&self, run: &Run, root: &Path, layer: &mut dyn Write) -> Result<(), builder::Error> {
+        self.run_with(run, &RunOptions::default(), root, layer)
+    }
+
+    fn run_with(
+        &self,
+        run: &Run,
+        options: &RunOptions,
+        root: &Path,
+        layer: &mut dyn Write,
+    ) -> Result<(), builder::Error> {
         let kernel = &self.kernel().map_err(|error| self.to_builder(error))?.folder;
-        let step = Step { request: &self.request, run, kernel, root };
-        let running = step.run_in_vm(&self.vms, &self.vmm, &self.progress, layer);
-        Handle::current().block_on(running).map_err(|error| self.to_builder(error))
+        let Self { vms, vmm, config, progress, request, .. } = self;
+        let step = Step { vms, vmm, config, progress, request, run, options, kernel, root };
+        let outcome = Handle::current().block_on(self.steps.borrow_mut().run(step, layer));
+        outcome.map_err(|error| self.to_builder(error))
     }
 }

@@ -1,4 +1,4 @@
-//! A VM that is booted for one job, and is no sandbox: a build step, or a template's snapshot.
+//! A VM that is booted for one job, and is no sandbox: a build's steps, or a template's snapshot.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use std::time::Duration;
 use airlock_common::config::Config;
 use airlock_common::error::{Context, Result, error};
 use airlock_common::home::Home;
+use airlock_common::locks::KeyedLocks;
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_common::{OPERATOR, ids};
@@ -31,6 +32,8 @@ pub struct BuildVms {
     pub launcher: Arc<Launcher>,
     pub ledger: Ledger,
     pub gateway: Arc<Gateway>,
+    /// Steps take turns at a cache mount whose sharing is `locked`.
+    pub cache_locks: Arc<KeyedLocks>,
 }
 
 pub struct BuildVm {
@@ -43,7 +46,7 @@ pub struct BuildVm {
 }
 
 impl BuildVms {
-    /// Boots the image `root` on the kernel in the folder `kernel`, as `template` or else for a build's step. The
+    /// Boots the image `root` on the kernel in the folder `kernel`, as `template` or else for a build's steps. The
     /// result must go to [`BuildVm::end`].
     pub async fn boot(
         &self,
@@ -88,6 +91,15 @@ impl BuildVm {
         let egress = Egress::new(&self.gateway, owner, rules.clone(), self.folder.path().into());
         self.live.connect(&egress, self.folder.path().join(NAMES_FILE));
         self.egress = Some(egress);
+    }
+
+    /// Ends every connection, and forgets what was looked up or refused.
+    pub async fn disconnect(&mut self) {
+        self.live.disconnect().await;
+        if let Some(egress) = self.egress.take() {
+            egress.audit.close();
+            let _ = std::fs::remove_file(self.folder.path().join(NAMES_FILE));
+        }
     }
 
     /// Does `work`, unless the VM ends or the client leaves first. After `limit`, it returns `None`.

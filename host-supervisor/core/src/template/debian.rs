@@ -8,13 +8,13 @@ use std::time::Duration;
 use airlock_common::OPERATOR;
 use airlock_common::config::Config;
 use airlock_common::progress::Progress;
-use airlock_image::{self as builder, DebianBuild, Installer, Run};
+use airlock_image::{self as builder, DebianBuild, Installer, Run, RunOptions};
 use airlock_vmm::{Backend, Size, Vmm};
 use tokio::runtime::Handle;
 
 use super::build_vm::BuildVms;
 use super::request::BuildRequest;
-use super::step::Step;
+use super::step::{Step, Steps};
 
 /// The largest template takes a small part of this, on a slow host under emulation.
 const TIMEOUT: Duration = Duration::from_hours(4);
@@ -61,9 +61,12 @@ impl Installer for DebianBuilder {
             timeout: Some(TIMEOUT),
             ..BuildRequest::of_image(OPERATOR, "")
         };
-        let step = Step { request: &request, run, kernel, root };
-        Handle::current()
-            .block_on(step.run_in_vm(&self.vms, &self.vmm, &self.progress, layer))
-            .map_err(|error| failure(&error))
+        let Self { vms, vmm, config, progress } = self;
+        let options = &RunOptions::default();
+        let step = Step { vms, vmm, config, progress, request: &request, run, options, kernel, root };
+        let mut steps = Steps::default();
+        let outcome = Handle::current().block_on(steps.run(step, layer));
+        Handle::current().block_on(steps.finish());
+        outcome.map_err(|error| failure(&error))
     }
 }

@@ -10,9 +10,10 @@ use airlock_common::text;
 use airlock_protocol::guest::Exit;
 use airlock_protocol::guest::exit::Cause;
 
+use super::scrub::{MAX_LINE_BYTES, Scrubber};
+
 /// Progress waits in memory for a slow client, so only this much is shown.
 const MAX_LINES: usize = 20_000;
-const MAX_LINE_BYTES: usize = 1000;
 const KEPT_LINES: usize = 10;
 
 pub struct Output {
@@ -20,11 +21,22 @@ pub struct Output {
     partial: Vec<u8>,
     last: VecDeque<String>,
     lines: usize,
+    scrubber: Scrubber,
+    has_failed: bool,
 }
 
 impl Output {
     pub fn new(progress: Progress) -> Self {
-        Self { progress, partial: Vec::new(), last: VecDeque::new(), lines: 0 }
+        Self::scrubbed(progress, Scrubber::default())
+    }
+
+    pub fn scrubbed(progress: Progress, scrubber: Scrubber) -> Self {
+        Self { progress, partial: Vec::new(), last: VecDeque::new(), lines: 0, scrubber, has_failed: false }
+    }
+
+    /// Says whether the process has exited with a failure of its own, and was not killed.
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
     }
 
     /// Reads until the process ends, which it must do with success. It is safe to cancel.
@@ -37,6 +49,7 @@ impl Output {
             }
         };
         self.push(b'\n');
+        self.has_failed = exit.cause() == Cause::Exited && exit.code != 0;
         let Exit { code, signal, .. } = exit;
         Err(self.with_last_lines(match exit.cause() {
             Cause::Exited if code == 0 => return Ok(()),
@@ -59,13 +72,14 @@ impl Output {
             b'\n' | b'\r' if self.partial.is_empty() => {}
             b'\n' | b'\r' => self.end_line(),
             b'\t' => self.push(b' '),
-            _ if self.partial.len() < MAX_LINE_BYTES => self.partial.push(byte),
+            // A secret that begins in the part that is shown must be found whole.
+            _ if self.partial.len() < 2 * MAX_LINE_BYTES => self.partial.push(byte),
             _ => {}
         }
     }
 
     fn end_line(&mut self) {
-        let line = text::line(&std::mem::take(&mut self.partial));
+        let line = text::line(&self.scrubber.scrub(&std::mem::take(&mut self.partial), MAX_LINE_BYTES));
         self.lines += 1;
         match self.lines {
             ..MAX_LINES => self.progress.show(format!("  | {line}")),

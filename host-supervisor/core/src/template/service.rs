@@ -161,6 +161,7 @@ impl Templates {
                 progress: progress.clone(),
                 kernel: Default::default(),
                 parent: Default::default(),
+                steps: Default::default(),
                 failure: Default::default(),
             };
             let (template, tally) = blocking(move || image.build()).await?;

@@ -10,6 +10,7 @@ use airlock_common::{files, procfs, space};
 use firecracker_rs_sdk::models::SnapshotType;
 
 use super::api::Api;
+use super::command::share_file;
 use super::paths::{API_SOCKET, DISK, IMAGE, SAVED_MEMORY, SAVED_STATE, root};
 use super::requests;
 use crate::capture::{Capture, read_state};
@@ -79,6 +80,13 @@ pub async fn resume(vm: &VmMetadata) -> Result<()> {
 
 pub async fn rescan_disk(vm: &VmMetadata) -> Result<()> {
     connect(vm).await?.send(requests::reopen_drive(DISK)).await
+}
+
+pub async fn replace_image(vm: &VmMetadata, image: &Path) -> Result<()> {
+    fs::remove_file(root(vm).join(IMAGE))
+        .and_then(|()| share_file(vm, IMAGE, image))
+        .context("linking the image")?;
+    connect(vm).await?.send(requests::reopen_drive(IMAGE)).await
 }
 
 /// Repairs a VM that was left at any step of a snapshot. After a resume, vsock waits for the guest to

@@ -10,5 +10,5 @@ mod requests;
 mod socket_watch;
 
 pub use self::command::command;
-pub use self::control::{capture, recover, rescan_disk, resume, start};
+pub use self::control::{capture, recover, replace_image, rescan_disk, resume, start};
 pub use self::paths::vsock_path;

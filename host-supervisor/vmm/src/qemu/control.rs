@@ -1,5 +1,7 @@
 //! Controls a running QEMU through its monitor.
 
+use std::fs::File;
+use std::path::Path;
 use std::time::Duration;
 
 use airlock_common::error::{Context, Result, error};
@@ -36,6 +38,29 @@ pub async fn resume(vm: &VmMetadata) -> Result<()> {
 
 pub async fn resize_disk(vm: &VmMetadata, size: u64) -> Result<()> {
     monitor(vm).await?.run(Request::BlockResize { device: "disk", size }).await.map(drop)
+}
+
+/// The old file stays open until QEMU ends, unless it is the one that QEMU started with.
+pub async fn replace_image(vm: &VmMetadata, image: &Path) -> Result<()> {
+    let file = File::open(image).context("opening the image")?;
+    let mut qmp = monitor(vm).await?;
+    let drives = qmp.run(Request::QueryBlock {}).await?;
+    let drive = drives.as_array().into_iter().flatten().find(|drive| drive["device"] == "image");
+    let path =
+        drive.and_then(|drive| drive["qdev"].as_str()).ok_or_else(|| error!(Other, "QEMU has no image"))?;
+    let set = qmp.add_fd(&file).await?;
+    let node_name = &format!("image-{set}");
+    let filename = &format!("/dev/fdset/{set}");
+    let add = Request::BlockdevAdd {
+        driver: "file",
+        node_name,
+        filename,
+        read_only: true,
+        locking: "off",
+        drop_cache: false,
+    };
+    qmp.run(add).await?;
+    qmp.run(Request::QomSet { path, property: "drive", value: node_name }).await.map(drop)
 }
 
 pub fn read_baseline(vm: &VmMetadata) -> Result<Baseline> {

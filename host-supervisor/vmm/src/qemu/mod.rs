@@ -7,4 +7,4 @@ mod peek;
 mod qmp;
 
 pub use self::command::{command, locate, socket_path};
-pub use self::control::{capture, read_baseline, resize_disk, resume, wait_until_loaded};
+pub use self::control::{capture, read_baseline, replace_image, resize_disk, resume, wait_until_loaded};

@@ -28,10 +28,32 @@ pub enum Request<'a> {
     QueryStatus {},
     Stop {},
     Cont {},
-    BlockResize { device: &'a str, size: u64 },
+    BlockResize {
+        device: &'a str,
+        size: u64,
+    },
+    QueryBlock {},
+    BlockdevAdd {
+        driver: &'a str,
+        node_name: &'a str,
+        filename: &'a str,
+        read_only: bool,
+        locking: &'a str,
+        drop_cache: bool,
+    },
+    QomSet {
+        path: &'a str,
+        property: &'a str,
+        value: &'a str,
+    },
     AddFd {},
-    RemoveFd { fdset_id: u64 },
-    XenSaveDevicesState { filename: &'a str, live: bool },
+    RemoveFd {
+        fdset_id: u64,
+    },
+    XenSaveDevicesState {
+        filename: &'a str,
+        live: bool,
+    },
 }
 
 #[derive(Serialize)]
@@ -49,6 +71,9 @@ impl Request<'_> {
             Self::Stop {} => "stop",
             Self::Cont {} => "cont",
             Self::BlockResize { .. } => "block_resize",
+            Self::QueryBlock {} => "query-block",
+            Self::BlockdevAdd { .. } => "blockdev-add",
+            Self::QomSet { .. } => "qom-set",
             Self::AddFd {} => "add-fd",
             Self::RemoveFd { .. } => "remove-fd",
             Self::XenSaveDevicesState { .. } => "xen-save-devices-state",
@@ -74,14 +99,19 @@ impl Qmp {
         self.execute(request, None).await
     }
 
+    /// Passes a file to QEMU, and returns the number under which it is in /dev/fdset.
+    pub async fn add_fd(&mut self, file: &File) -> Result<u64> {
+        let added = self.execute(Request::AddFd {}, Some(file)).await?;
+        added["fdset-id"].as_u64().ok_or("add-fd returned no set").context(ERROR_CONTEXT)
+    }
+
     /// Returns the state of the CPUs and devices, without RAM, in the form that `-incoming` loads.
     pub async fn device_state(&mut self) -> Result<Vec<u8>> {
         let mut state = File::from(memfd_create("state", MemfdFlags::CLOEXEC).context(ERROR_CONTEXT)?);
         // QEMU takes a descriptor from a set only if its access mode is the one that it wants.
         let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&state));
         let writer = File::options().write(true).open(path).context(ERROR_CONTEXT)?;
-        let added = self.execute(Request::AddFd {}, Some(&writer)).await?;
-        let fdset_id = added["fdset-id"].as_u64().ok_or("add-fd returned no set").context(ERROR_CONTEXT)?;
+        let fdset_id = self.add_fd(&writer).await?;
         let filename = format!("/dev/fdset/{fdset_id}");
         let saved = self.run(Request::XenSaveDevicesState { filename: &filename, live: false }).await;
         self.run(Request::RemoveFd { fdset_id }).await?;

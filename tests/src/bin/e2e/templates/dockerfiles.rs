@@ -110,7 +110,7 @@ fn stages_build_and_only_changed_steps_run_again() {
     let untidy =
         format!("\u{feff}{STAGES}{last}").replace("COPY ", "copy \\\n # why\n ").replace('\n', "\r\n");
     let again = build(&home, &context, &untidy).words("--build-arg GREETING=hi").json();
-    assert_eq!((steps(&again), &again["image"], logged(&home, VM_STARTED)), ((0, 6), &first["image"], 3));
+    assert_eq!((steps(&again), &again["image"], logged(&home, VM_STARTED)), ((0, 6), &first["image"], 2));
 
     let failed = ending_with("RUN echo out; printf 'err\\033' >&2; exit 3")
         .fails(125, "line 31: RUN exited with code 3");
@@ -118,7 +118,7 @@ fn stages_build_and_only_changed_steps_run_again() {
     assert_eq!(home.airlock("run --template app").ok(), "1 1234 /w");
 
     let changed = ending_with("RUN echo changed >last").json();
-    assert_eq!((steps(&changed), logged(&home, VM_STARTED)), ((1, 5), 6));
+    assert_eq!((steps(&changed), logged(&home, VM_STARTED)), ((1, 5), 5));
     assert_eq!(home.airlock("run --template app").ok(), "changed");
     assert_eq!(home.airlock("template ls --json").json()[0]["image"], changed["image"]);
 

@@ -1,10 +1,12 @@
-//! Templates from images and Dockerfiles. Each build or `RUN` is a cold boot, so one test holds many cases.
+//! Templates from images and Dockerfiles. Each build boots a VM or two, so one test holds many cases.
 
 mod dockerfiles;
 mod gateway;
 mod layers;
+mod mounts;
 mod registries;
 mod sources;
+mod steps;
 mod warm;
 
 use airlock_tests::{Cmd, Home};
@@ -20,6 +22,8 @@ pub fn tests() -> Vec<Test> {
         sources::tests(),
         registries::tests(),
         dockerfiles::tests(),
+        steps::tests(),
+        mounts::tests(),
         warm::tests(),
         gateway::tests(),
     ]
