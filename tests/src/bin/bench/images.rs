@@ -1,12 +1,14 @@
-//! From an image in a registry to a root file system, beside skopeo, umoci and `mke2fs -d`.
+//! From an image in a registry to a root file system, beside skopeo, umoci and `mke2fs -d`; and a build's steps.
 
 use std::fs::{self, File};
-use std::io::BufWriter;
-use std::time::Duration;
+use std::io::{BufRead, BufReader, BufWriter};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
 
 use airlock_tests::images::{Layout, Registry, skopeo_copy, standalone};
 use airlock_tests::{Cmd, Folder, Home, binary};
 
+use crate::driver::Driver;
 use crate::report::{self, timed};
 
 const MB: usize = 1_000_000;
@@ -15,6 +17,8 @@ const SMALL_FILES: usize = 10_000;
 const SMALL_SIZE: usize = 10_000;
 const LARGE_FILES: usize = 4;
 const ROUNDS: usize = 3;
+const STEPS: usize = 20;
+const STEP_ROUNDS: usize = 5;
 
 pub fn small() {
     compare(300 * MB);
@@ -22,6 +26,40 @@ pub fn small() {
 
 pub fn large() {
     compare(3000 * MB);
+}
+
+/// What each further `RUN true` adds to a build on `base`. Builds and creates take turns, so that a drift in the
+/// host's speed affects both.
+pub fn steps() {
+    let home = Home::fresh();
+    let driver = Driver::new(&home);
+    driver.create_and_exec();
+    let context = Folder::with("");
+    // The first step pays for the boot, and the last only marks the end of the one before it.
+    fs::write(context.join("Dockerfile"), format!("FROM base\n{}", "RUN true\n".repeat(STEPS + 2))).unwrap();
+    let mut creates = Vec::new();
+    let rounds = [(); STEP_ROUNDS].map(|()| {
+        creates.extend((0..STEPS / 4).map(|_| driver.create_and_exec()[0]));
+        let starts = step_starts(context.inside(home.airlock("template build steps . --no-cache")));
+        assert_eq!(starts.len(), STEPS + 2);
+        [starts[1] - starts[0], (starts[STEPS + 1] - starts[1]) / STEPS as u32]
+    });
+    report::times("a build's first RUN true, with its boot", rounds.iter().map(|round| round[0]));
+    let step = report::times(
+        &format!("each further RUN true, as a mean of {STEPS}"),
+        rounds.iter().map(|round| round[1]),
+    );
+    let create = report::times("create with no pool", creates);
+    report::at_most("a RUN true, to a create with no pool", step / create, 2.0);
+}
+
+/// When the build announced each of its steps.
+fn step_starts(mut build: Cmd) -> Vec<Instant> {
+    let mut running = build.command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(running.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let starts = lines.filter(|line| line.ends_with("RUN true")).map(|_| Instant::now()).collect();
+    assert!(running.wait().unwrap().success());
+    starts
 }
 
 /// Pushes an image whose files are pieces of a real program, so that they compress as real files do.

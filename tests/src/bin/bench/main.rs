@@ -15,7 +15,7 @@ mod workspace;
 
 use airlock_tests::{Home, backend, on_firecracker};
 
-const BENCHMARKS: [(&str, fn()); 17] = [
+const BENCHMARKS: [(&str, fn()); 18] = [
     ("create-cold", create::beside_a_cold_boot),
     ("create-pool", create::from_the_pool),
     ("create-restore", create::beside_the_bare_vmm),
@@ -26,6 +26,7 @@ const BENCHMARKS: [(&str, fn()); 17] = [
     ("idle", scale::idle),
     ("images-300mb", images::small),
     ("images-3gb", images::large),
+    ("images-steps", images::steps),
     ("snapshots-memory", snapshots::memory),
     ("snapshots-disk", storage::disk),
     ("snapshots-rollback", storage::rollback),
