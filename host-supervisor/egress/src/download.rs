@@ -80,7 +80,9 @@ impl Reply {
             let effective = session.egress.effective_policy();
             let host = to.target.to_string();
             let tls = http_client::start_tls(&effective.settings, &host, vec![HTTP1.into()], upstream).await;
-            Box::new(tls.context("TLS failed; a private CA goes under `ca_files` in config.toml")?)
+            Box::new(tls.map_err(|cause| {
+                error!(Unavailable, "TLS failed: {cause}; a private CA goes under `ca_files` in config.toml")
+            })?)
         } else {
             Box::new(upstream)
         };

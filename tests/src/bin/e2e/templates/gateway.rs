@@ -85,13 +85,13 @@ fn add_downloads_only_what_is_allowed() {
     network.web.take_seen();
 
     let steps = format!(
-        "ADD --checksum=sha256:{checksum} https://files.test:$OLD/files/a%20b.tgz /o/
-        ADD --checksum=sha256:{checksum} --unpack https://files.test:$OLD/files/a%20b.tgz /o/
+        "ADD --checksum=sha256:{checksum} https://files.api.test:$OLD/files/a%20b.tgz /o/
+        ADD --checksum=sha256:{checksum} --unpack https://files.api.test:$OLD/files/a%20b.tgz /o/
         ADD --chmod=644 https://api.test:$TLS/leak/plain /o/leak
-        ADD http://me:pw@open.test:$PLAIN/redirect?http://files.test:$PLAIN/ /o/moved"
+        ADD http://me:pw@open.test:$PLAIN/redirect?http://files.api.test:$PLAIN/ /o/moved"
     );
-    let flags = "--secret KEY --allow open.test:$PLAIN --allow files.test:$PLAIN";
-    assert_eq!(add(&steps, &format!("{flags} --allow files.test:$OLD")).json()["steps_run"], 4);
+    let flags = "--secret KEY --allow open.test:$PLAIN --allow files.api.test:$PLAIN";
+    assert_eq!(add(&steps, &format!("{flags} --allow files.api.test:$OLD")).json()["steps_run"], 4);
     let sent = format!("Bearer {TOKEN}");
     assert_eq!(network.web.take_headers("authorization"), ["", &sent, "Basic bWU6cHc=", ""]);
     // A file with a checksum needs no request, and so no rule. The others are fetched again, and are the same.
