@@ -42,7 +42,7 @@ impl Entry {
         let end = match self.kind.as_str() {
             // The owner's variable may have had the reason's start for its value, and be shown in its place.
             "egress" => [": ", "$"].iter().filter_map(|mark| self.detail.find(mark)).min(),
-            "checkpoint_failed" => Some(0),
+            "checkpoint_failed" | "lost" => Some(0),
             _ => None,
         };
         self.detail.truncate(end.unwrap_or(usize::MAX));

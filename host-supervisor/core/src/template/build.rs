@@ -57,7 +57,10 @@ impl ImageBuild {
         let scratch = home.scratch()?;
         let cache = cache_folder(home, &request.owner);
         let mut builder = Builder::new(self, sources, &cache, scratch.path()).map_err(from_builder)?;
-        builder::set_registries(&mut builder, registries::settings(home, &self.config.registry)?);
+        builder::set_registries(
+            &mut builder,
+            registries::settings(home, &self.config.registry, &request.owner)?,
+        );
         let (rootfs, source) = match &request.source {
             Source::Image(reference) => (builder.image(reference), reference),
             Source::Dockerfile(file, inputs) => {

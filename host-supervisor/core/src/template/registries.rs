@@ -2,7 +2,7 @@
 
 use airlock_common::OPERATOR;
 use airlock_common::config::{Place, Registry};
-use airlock_common::error::{Context, Result};
+use airlock_common::error::{Context, Result, error};
 use airlock_common::home::Home;
 use airlock_image::{RegistrySettings, Sources, docker_config};
 
@@ -18,7 +18,15 @@ pub fn sources(home: &Home, table: &Registry, request: &BuildRequest) -> Sources
     }
 }
 
-pub fn settings(home: &Home, table: &Registry) -> Result<RegistrySettings> {
+/// An error may quote the operator's file, so no other owner gets to read it.
+pub fn settings(home: &Home, table: &Registry, owner: &str) -> Result<RegistrySettings> {
+    parse(home, table).map_err(|error| match owner {
+        OPERATOR => error,
+        _ => error!(Other, "config.toml has an error, which the operator's next build shows"),
+    })
+}
+
+fn parse(home: &Home, table: &Registry) -> Result<RegistrySettings> {
     let mut settings = RegistrySettings::default();
     settings.mirrors_only = table.mirrors_only;
     for (registry, mirrors) in &table.mirrors {
