@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use oci_client::{Reference, manifest as media};
@@ -43,6 +44,8 @@ pub(super) struct Endpoint {
     renewal: Mutex<()>,
     /// The user sees this if access is refused.
     advice: RefCell<String>,
+    /// This holds the time that the last `Retry-After` named, and what came with it.
+    busy_until: RefCell<Option<(Instant, String)>>,
 }
 
 impl Endpoint {
@@ -75,11 +78,29 @@ impl Endpoint {
             authorizations: RefCell::default(),
             renewal: Mutex::new(()),
             advice: RefCell::new(Login::none().advice),
+            busy_until: RefCell::default(),
         }
     }
 
     pub(super) fn is_mirror(&self) -> bool {
         self.mirrored.is_some()
+    }
+
+    /// Awaits `request`, unless the host has asked to be left alone until later.
+    pub(super) async fn unless_busy<T>(
+        &self,
+        request: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        if let Some((until, why)) = self.busy_until.borrow().clone()
+            && let Some(left) = until.checked_duration_since(Instant::now())
+        {
+            return Err(Failure::Busy { why, retry_after: Some(Duration::from_secs(left.as_secs() + 1)) });
+        }
+        request.await.inspect_err(|failure| {
+            if let Failure::Busy { why, retry_after: Some(wait) } = failure {
+                self.busy_until.replace(Some((Instant::now() + *wait, why.clone())));
+            }
+        })
     }
 
     /// Asks with `HEAD`, which registries don't count as a pull. Returns `None` if that doesn't tell.
@@ -154,7 +175,7 @@ impl Endpoint {
             let response = self.peer.send(url.clone(), &request).await?;
             self.scheme.set(Some(scheme));
             let status = response.status().as_u16();
-            if is_fresh || !(status == 401 || (matches!(status, 403 | 404) && sent.is_empty())) {
+            if is_fresh || !(status == 401 || (matches!(status, 403 | 404 | 429) && sent.is_empty())) {
                 return Ok(response);
             }
             let _renewing = self.renewal.lock().await;
@@ -163,7 +184,13 @@ impl Endpoint {
             }
             is_fresh = match status {
                 401 => self.authorize(&base, &response).await?,
-                _ => self.authorize_at_base(&base).await.unwrap_or(false),
+                429 if self.logins.find(&self.host).await?.credential.is_none() => false,
+                _ => match self.authorize_at_base(&base).await {
+                    Err(Failure::Refused(_)) => false,
+                    // The first reply says how long to wait.
+                    Err(Failure::Busy { .. }) if status == 429 => false,
+                    outcome => outcome?,
+                },
             };
             if !is_fresh {
                 return Ok(response);
@@ -171,7 +198,7 @@ impl Endpoint {
         }
     }
 
-    /// Some registries hide their images from strangers, and challenge only at their base URL.
+    /// Some registries hide their images from strangers, or ration them, and challenge only at their base URL.
     async fn authorize_at_base(&self, base: &Url) -> Result<bool, Failure> {
         let response = self.peer.send(base.clone(), |url| self.peer.client.get(url)).await?;
         Ok(response.status() == StatusCode::UNAUTHORIZED && self.authorize(base, &response).await?)

@@ -152,7 +152,7 @@ impl Registry {
         let mut failures = Vec::new();
         let mut origin_refused = false;
         for (index, endpoint) in order {
-            let failure = match request(endpoint).await {
+            let failure = match endpoint.unless_busy(request(endpoint)).await {
                 Ok(value) => {
                     self.preferred.set(index);
                     return Ok(value);

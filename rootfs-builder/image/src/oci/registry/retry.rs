@@ -37,12 +37,12 @@ impl Failure {
         Self::Busy { why, retry_after: None }
     }
 
-    /// Joins the failures of two endpoints. No endpoint may be asked again before the time that it gave.
+    /// Joins the failures of two endpoints. The next attempt is due when either may be asked again.
     pub(super) fn and(self, other: Self) -> Self {
         let why = format!("{self}; {other}");
         match (self, other) {
             (Self::Busy { retry_after: first, .. }, Self::Busy { retry_after: second, .. }) => {
-                Self::Busy { why, retry_after: first.max(second) }
+                Self::Busy { why, retry_after: first.min(second) }
             }
             (Self::Busy { retry_after, .. }, _) | (_, Self::Busy { retry_after, .. }) => {
                 Self::Busy { why, retry_after }
@@ -172,6 +172,7 @@ fn waits_follow_the_server_and_are_bounded() {
     assert_eq!(run(Failure::busy("503".into())).0.iter().sum::<u128>(), 81_000);
     assert_eq!(run(asking(0)).0.len(), 9);
     assert_eq!(run(asking(100)).0, [100_000; 3]);
+    assert_eq!(run(asking(3600).and(Failure::busy("cut short".into()))).0[0], 200);
     let (waits, why) = run(Failure::Refused("404".into()).and(asking(3600)));
     assert!(waits.is_empty() && why.contains("404; 429") && why.contains("1970-01-01T01:00:00Z"), "{why}");
 }

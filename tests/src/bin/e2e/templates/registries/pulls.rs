@@ -105,6 +105,11 @@ fn a_busy_registry_or_token_server_is_waited_for() {
     drop(waiting);
     it.build("oci:absent").fails(125, "no such file or folder");
     assert_eq!(registry.requests().len(), 1);
+
+    // A stranger's ration doesn't hold back a user who has a login.
+    it.set_docker_config(json!({"auths": {&registry.address: auth("user")}}));
+    registry.script(json!({"replies": [busy("/manifests/", 429, "21600")]}));
+    it.pull(&it.image("v1")).ok();
 }
 
 fn no_credential_follows_a_redirect_or_goes_in_clear() {
