@@ -23,8 +23,9 @@ fn a_build_reaches_only_what_is_allowed_and_keeps_no_secret() {
     network.secret("KEY", "--host api.test:$TLS", TOKEN);
     let dockerfile = network.fill(&format!(
         "FROM base AS step
-        RUN curl -sS http://open.test:$PLAIN/ >/got && curl -sS https://api.test:$TLS/ >>/got \\
-            && env >>/got && update-ca-certificates
+        RUN curl -sS http://open.test:$PLAIN/ >/got
+        RUN --network=none ! curl -sS http://open.test:$PLAIN/
+        RUN curl -sS https://api.test:$TLS/ >>/got && env >>/got && update-ca-certificates
         FROM step
         COPY --from=step /etc/ssl/certs /certs
         ENV CA={CA}"
