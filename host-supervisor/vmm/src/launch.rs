@@ -39,7 +39,11 @@ const IDLE_ARGUMENTS: &str =
     "tsc=nowatchdog nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=10";
 
 pub fn kernel_arguments(transport: &str, is_build_step: bool, extra: &str) -> String {
-    let step = if is_build_step { format!("{}=1", airlock_protocol::STEP_PARAMETER) } else { String::new() };
+    let step = match is_build_step {
+        // Each step makes and removes namespaces and mounts, which would wait out RCU's grace periods.
+        true => format!("{}=1 rcupdate.rcu_expedited=1", airlock_protocol::STEP_PARAMETER),
+        false => String::new(),
+    };
     let parameter = airlock_protocol::TRANSPORT_PARAMETER;
     format!(
         "console=ttyS0 loglevel=4 panic=-1 pci=off cryptomgr.notests audit=0 {IDLE_ARGUMENTS} {parameter}={transport} {step} {extra}"
