@@ -19,6 +19,13 @@ def binary():
     return Path(path).resolve(strict=True)
 
 
+def install(home, binary):
+    """Makes `binary` the home's `airlock`. A supervisor that is running stays as it is."""
+    link = home.path / "bin/airlock"
+    link.unlink()
+    link.symlink_to(binary)
+
+
 def source(path):
     """The text of a file as it was released."""
     is_absent = subprocess.run(["git", "cat-file", "-e", COMMIT], cwd=ROOT, check=False).returncode != 0

@@ -17,6 +17,7 @@ import pytest
 
 import released
 from harness import BINARY, DEADLINE, Certificate, Server, eventually, serving
+from released import install
 
 CLIS = ["new", "released"]
 SECRET = "the-value-of-the-secret"
@@ -31,13 +32,6 @@ LISTINGS = {
     "secret ls": ["name", "hosts"],
     "key ls": ["id", "owner"],
 }
-
-
-def install(home, binary):
-    """Makes `binary` the home's `airlock`. A supervisor that is running stays as it is."""
-    link = home.path / "bin/airlock"
-    link.unlink()
-    link.symlink_to(binary)
 
 
 def programs(home):
