@@ -61,7 +61,7 @@ def test_steps_have_a_login_bash_and_each_users_home(tiny, create):
     sandbox = create("shell")
     expected = "user /home/user own other"
     assert sh(sandbox, f"cat /tmp/step /tmp/start; {report}").splitlines() == [expected] * 3
-    assert sh(sandbox, 'cat /tmp/root; echo "$PWD $FROM_RC"', user="root") == "/root\n/root rc"
+    assert sh(sandbox, 'cat /tmp/root; echo "$PWD $FROM_RC"', user="root") == "/root\n/home/user rc"
     assert sh(sandbox, 'echo "$TEXT"') == r"image /root a\\b $C $(d)"
     assert sh(sandbox, "touch /code/a /usr/local/bin/a /usr/local/lib/a && echo open") == "open"
     assert Template.delete("shell")
@@ -106,6 +106,16 @@ def test_a_missing_user_is_made_and_owns_its_folders_and_files(tiny, tmp_path, c
         build(Template().from_image(tiny).set_user("two words"), "users")
 
 
+def test_a_rebuild_under_its_images_name_starts_from_the_image(registry, create):
+    registry.push("library/twin:latest", images.busybox())
+    template = Template().from_image("twin").run_cmd("mkdir app").set_workdir("app")
+    template = template.run_cmd("pwd >where", user="root")
+    build(template, "twin")
+    assert any("RUN mkdir app (cached)" in line for line in build(template, "twin"))
+    assert create("twin").files.read("app/where") == "/home/user/app\n"
+    assert Template.delete("twin")
+
+
 def test_an_image_with_no_bash_still_builds(registry, tmp_path, create):
     registry.push("bare:1", images.busybox())
     (tmp_path / "given").write_text("given\n")
@@ -114,10 +124,10 @@ def test_an_image_with_no_bash_still_builds(registry, tmp_path, create):
         .from_image("example.com/bare:1")
         .copy("given", "given")
         .run_cmd("cp given made", user="root")
-        .set_start_cmd("whoami >>made", e2b.wait_for_file("made"))
+        .set_start_cmd("whoami >>made; touch started", e2b.wait_for_file("started"))
     )
     assert any("still lacks: bash" in line for line in build(template, "bare"))
-    assert create("bare").files.read("made").startswith("given\n")
+    assert create("bare").files.read("made") == "given\nuser\n"
     assert Template.delete("bare")
 
 

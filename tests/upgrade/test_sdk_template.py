@@ -11,11 +11,15 @@ def build(server, name, plan):
     route = f"/templates/{name}/builds/{requested['buildID']}"
     assert server.api("POST", f"/v2{route}", plan).status == 202
 
-    def ended():
-        reply = server.api("GET", f"{route}/status").json()
-        return reply["status"] in {"ready", "error"} and reply
+    reply = {"status": "building"}
 
-    assert eventually("the build's end", ended)["status"] == "ready", ended()
+    def news():
+        latest = server.api("GET", f"{route}/status").json()
+        return latest != reply and latest
+
+    while reply["status"] not in {"ready", "error"}:
+        reply = eventually("the build's next line", news)
+    assert reply["status"] == "ready", reply
 
 
 def run(home, server, template, script):

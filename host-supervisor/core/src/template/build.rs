@@ -178,6 +178,7 @@ impl ImageBuild {
                 };
                 Some(self.parent.get_or_init(|| found).clone())
             }
+            (None, _) if self.request.sdk.is_some() => None,
             (None, Some(wanted)) => Some(built_in(wanted)?),
             // Building `python` from `python` means the image, and not the last build.
             _ if name == self.request.name => None,

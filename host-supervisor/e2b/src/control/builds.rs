@@ -120,7 +120,7 @@ pub async fn start(
     plan.unknown.refuse()?;
     tenant.check_config()?;
     let owner = tenant.clone();
-    let (recipe, sdk) = plan.recipe(&tenant)?;
+    let (recipe, sdk) = plan.recipe(&tenant, &job.name)?;
     let spec = BuildSpec {
         recipe,
         sdk,

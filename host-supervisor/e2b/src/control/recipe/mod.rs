@@ -42,7 +42,8 @@ impl Plan {
         self.force
     }
 
-    pub fn recipe(&self, tenant: &Tenant) -> Outcome<(Dockerfile, SdkBuild)> {
+    /// `name` is the template that is being built.
+    pub fn recipe(&self, tenant: &Tenant, name: &str) -> Outcome<(Dockerfile, SdkBuild)> {
         let templates = tenant.templates()?;
         let own =
             |name: &str| templates.iter().find(|own| own.name == name && !template::is_built_in_record(own));
@@ -52,7 +53,8 @@ impl Plan {
             None if names::split(image).0 == E2B_BASE_IMAGE => template::BASE.into(),
             // As in a Dockerfile, a plain name means a template before it means an image, except for `docker`.
             None if template::is_built_in(image) && template::is_reserved(image) => image.into(),
-            None if own(image).is_some() && !image.contains(':') => image.into(),
+            // Building `ubuntu` from `ubuntu` means the image, and not the last build.
+            None if own(image).is_some() && !image.contains(':') && image != name => image.into(),
             None => {
                 let (recipe, sdk) = self.after(image, Steps::on_image(true))?;
                 let fallback = Some(self.after(image, Steps::on_image(false))?.0);
@@ -61,9 +63,9 @@ impl Plan {
         };
         let start = match own(&parent) {
             Some(TemplateRecord { config, build_env: Some(_), .. }) => Steps::on_sdk_template(config),
-            Some(earlier) => Steps::on_other_template(&earlier.config),
-            None if self.from_template.is_some() => Steps::on_other_template(&Config::default()),
-            None => Steps::on_base_image(),
+            Some(earlier) if !earlier.build.is_empty() => Steps::on_other_template(&earlier.config),
+            None if self.from_template.is_none() => Steps::on_base_image(),
+            _ => Steps::on_other_template(&Config::default()),
         };
         // The builder would take a name with a tag for an image's.
         let (recipe, sdk) = self.after(&parent.replace([':', '/', '@'], " "), start)?;

@@ -85,10 +85,13 @@ impl Steps {
         Self::new(!parent.workdir.is_empty())
     }
 
-    /// A built-in template, or an earlier release's, lacks what [`Self::finish`] adds. The latter's children count
-    /// on having its user.
+    /// The parent lacks what [`Self::finish`] adds. `parent` is empty unless an earlier release built it for an SDK,
+    /// whose children count on having its user.
     pub fn on_other_template(parent: &Config) -> Self {
         let mut steps = Self::on_sdk_template(parent);
+        if !steps.has_workdir {
+            steps.push("WORKDIR /", Action::Workdir(Word::literal("/")));
+        }
         steps.set_up("opens /usr/local to \"user\"", "add_default_user && open_usr_local");
         steps.add_profiles();
         if !parent.user.is_empty() {
@@ -111,7 +114,7 @@ impl Steps {
             ("WORKDIR", [folder], _) => self.set_workdir(folder),
             ("USER", [user], _) => {
                 let is_number = user.split(':').all(|id| id.parse::<u32>().is_ok());
-                if !is_number && self.accounts.insert((*user).into()) {
+                if !is_number && (user.contains('$') || self.accounts.insert((*user).into())) {
                     self.set_up(
                         &format!("adds \"{user}\" if it is missing"),
                         &format!("add_user {}", quoted(user)),
@@ -166,6 +169,10 @@ impl Steps {
     }
 
     fn run(&mut self, user: &str, script: &str) {
+        if !self.has_workdir && user == DEFAULT_USER {
+            // Released builds count on finding this step's files later, as root or by a relative WORKDIR.
+            self.set_workdir(&usual_home(user));
+        }
         self.act_as(user);
         let mut argv = in_login_shell(script);
         if !self.has_workdir {
