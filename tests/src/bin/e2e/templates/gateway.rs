@@ -55,8 +55,9 @@ fn add_downloads_only_what_is_allowed() {
     let context = Folder::with("");
     Layout::new(context.join("image")).add("v1", &[Layer::of_busybox()], json!({}));
     let site = &network.web.folder;
-    site.sh("echo packed >inner; tar -czf 'a b.tgz' inner");
-    let checksum = Cmd::new("sha256sum").arg(site.join("a b.tgz")).ok()[..64].to_owned();
+    // The server doesn't decode its paths.
+    site.sh("echo packed >inner; tar -czf a%20b.tgz inner");
+    let checksum = Cmd::new("sha256sum").arg(site.join("a%20b.tgz")).ok()[..64].to_owned();
     network.secret("KEY", "--host api.test:$TLS", TOKEN);
     let add = |steps: &str, flags: &str| {
         let dockerfile = network.fill(&format!("FROM oci:image\n{steps}"));
