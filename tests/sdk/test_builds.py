@@ -107,7 +107,7 @@ def test_a_missing_user_is_made_and_owns_its_folders_and_files(tiny, tmp_path, c
 
 
 def test_a_rebuild_under_its_images_name_starts_from_the_image(registry, create):
-    registry.push("library/twin:latest", images.busybox())
+    registry.push("library/twin:latest", images.busybox() | {"twin": None})
     template = Template().from_image("twin").run_cmd("mkdir app").set_workdir("app")
     template = template.run_cmd("pwd >where", user="root")
     build(template, "twin")
