@@ -168,6 +168,7 @@ IN_DOCKER = {
             [environment]
             memory_mb = 512
             network_mode = "no-network"
+            env = { DOCKER_HOST = "unix:///missing.sock" }
         """,
         environment={
             "Dockerfile": f"""
@@ -181,7 +182,7 @@ IN_DOCKER = {
         },
         solution='echo "$(</built) $(id -u) $PWD" >answer',
         check="""
-            test "$(</tmp/answer)" = "hello 1500 /tmp"
+            test "$(</tmp/answer) $DOCKER_HOST" = "hello 1500 /tmp unix:///missing.sock"
             unknown web.test
             refused web.test/forbidden
         """,

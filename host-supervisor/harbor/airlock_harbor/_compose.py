@@ -101,7 +101,7 @@ class Compose(DinDComposeOps):
         if user is not None:
             words.append(shlex.quote(f"--user={user}"))
         # Airlock's history records command lines, so values travel as variables. They are renamed, since
-        # Docker's client must not obey a task's PATH or DOCKER_HOST.
+        # Docker's client must not obey a command's PATH or DOCKER_HOST.
         values = {}
         for number, (name, value) in enumerate((env or {}).items()):
             values[f"HARBOR_VALUE_{number}"] = value
@@ -111,7 +111,10 @@ class Compose(DinDComposeOps):
 
     def _command(self, *arguments: str) -> str:
         project = [f"--project-name={PROJECT}", f"--project-directory={CONTEXT}"]
-        return shlex.join(["docker", "compose", *project, *(f"--file={f}" for f in self._files), *arguments])
+        project += [f"--file={file}" for file in self._files]
+        # A task's DOCKER_HOST and the like are meant for its containers, as when one of them runs a daemon.
+        unset = [f"--unset={name}" for name in self._variables if name.startswith("DOCKER_")]
+        return shlex.join(["env", *unset, "docker", "compose", *project, *arguments])
 
     async def _run(
         self, command: str, timeout_sec: int | None = None, variables: dict[str, str] | None = None

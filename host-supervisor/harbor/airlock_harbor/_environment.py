@@ -28,6 +28,7 @@ DOCKER_DISK_MB = 16 * 1024
 
 
 class AirlockOptions(E2BOptions):
+    docker: bool = Field(default=False, description="Run every task in Docker, also one that needs none.")
     build_hosts: list[str] = Field(
         default=[],
         description="Private hosts that Docker may reach while it pulls and builds, besides all public ones.",
@@ -61,7 +62,8 @@ class AirlockEnvironment(ComposeServiceOpsMixin, E2BEnvironment):
             self._template_tag += f"-d{self._disk_mb}"
 
     def _needs_containers(self) -> bool:
-        if self.extra_docker_compose_paths or (self.environment_dir / COMPOSE_FILE_NAME).exists():
+        has_compose = self.extra_docker_compose_paths or (self.environment_dir / COMPOSE_FILE_NAME).exists()
+        if has_compose or self.options.docker:
             return True
         has_image = self.task_env_config.docker_image or self.options.prebuilt_template_id
         return not has_image and needs_docker(self._environment_definition_path)
