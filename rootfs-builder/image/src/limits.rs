@@ -1,4 +1,4 @@
-//! The limits on what an image may cost the host. docs/templates.md states them.
+//! The limits on what an image may cost the host. docs/limits.md states them.
 
 use std::fs::File;
 use std::io;
@@ -12,6 +12,9 @@ pub(crate) const NAMES: Limit = Limit { max: 5_000_000, what: "5,000,000 files" 
 pub(crate) const METADATA: Limit = Limit { max: 512 << 20, what: "512 MiB of paths, links and xattrs" };
 pub(crate) const DOCUMENT: Limit = Limit { max: 16 << 20, what: "16 MiB in a manifest or configuration" };
 pub(crate) const SETTINGS: Limit = Limit { max: 1 << 20, what: "1 MiB of variables and commands" };
+/// Each substitution counts as its value's length times its pattern's.
+pub(crate) const MATCHING: Limit =
+    Limit { max: 1 << 25, what: "32 million steps of matching patterns in a stage" };
 
 /// This much stays free on the host's disk, where running guests would otherwise meet errors.
 const HEADROOM: u64 = 32 << 20;

@@ -53,12 +53,14 @@ impl Stages<'_> {
         self.recipe.stages.iter().position(|stage| stage.name == name)
     }
 
+    fn named_or_numbered(&self, name: &str) -> Option<usize> {
+        self.named(name).or(name.parse().ok())
+    }
+
     fn build(&mut self, index: usize) -> Result<(Rootfs, Variables), Error> {
         let Dockerfile { recipe, extras, .. } = self.dockerfile;
         let stage = &recipe.stages[index];
-        let (rootfs, args) = self.start(index).map_err(recipe.error_at(stage.line))?;
-        let mut state = StageState::new(index, rootfs, args);
-        self.run_triggers(&mut state, stage.line).map_err(recipe.error_at(stage.line))?;
+        let mut state = self.start(index).map_err(recipe.error_at(stage.line))?;
         let none = Extras::default();
         for step in &stage.steps {
             let extras = extras.get(&step.line).unwrap_or(&none);
@@ -68,7 +70,7 @@ impl Stages<'_> {
     }
 
     /// Runs the `ONBUILD` steps of the stage's base. What is built on this stage doesn't inherit them.
-    fn run_triggers(&mut self, state: &mut StageState, line: usize) -> Result<(), Error> {
+    fn run_triggers(&mut self, state: &mut StageState, line: usize, is_external: bool) -> Result<(), Error> {
         let triggers = std::mem::take(&mut state.rootfs.triggers);
         if self.dockerfile.skips_triggers {
             return Ok(());
@@ -80,13 +82,15 @@ impl Stages<'_> {
         let read = |text: &String| parse::trigger(text, line).map_err(|cause| naming(text, cause));
         let steps: Vec<_> = triggers.iter().map(read).collect::<Result<_, _>>()?;
         for (text, (step, extras)) in triggers.iter().zip(&steps) {
-            state.apply(step, extras, self.scope, self).map_err(|cause| naming(text, cause))?;
+            let scope = self.scope;
+            let sources: &mut dyn FileSources = if is_external { &mut OnlyStages(self) } else { self };
+            state.apply(step, extras, scope, sources).map_err(|cause| naming(text, cause))?;
         }
         Ok(())
     }
 
-    /// Returns the root and the arguments that a stage inherits from its `FROM`.
-    fn start(&mut self, index: usize) -> Result<(Rootfs, Variables), Error> {
+    /// Returns a stage as its `FROM` leaves it.
+    fn start(&mut self, index: usize) -> Result<StageState, Error> {
         let stage = &self.recipe.stages[index];
         let platform = stage
             .platform
@@ -102,11 +106,14 @@ impl Stages<'_> {
             .named(&name)
             .filter(|&named| named < index)
             .map_or(Source::External(name.clone()), Source::Stage);
-        if matches!(source, Source::External(_)) {
+        let is_external = matches!(source, Source::External(_));
+        if is_external {
             self.scope.env.host.progress(&format!("line {}: FROM {}", stage.line, printable(&name)));
         }
         let (rootfs, args) = self.get(source)?;
-        Ok((rootfs.branch(), args.clone()))
+        let mut state = StageState::new(index, rootfs.branch(), args.clone());
+        self.run_triggers(&mut state, stage.line, is_external)?;
+        Ok(state)
     }
 
     fn get(&mut self, source: Source) -> Result<&mut (Rootfs, Variables), Error> {
@@ -139,7 +146,7 @@ impl Stages<'_> {
 
 impl FileSources for Stages<'_> {
     fn root(&mut self, name: &str, stage: usize) -> Result<&mut Rootfs, Error> {
-        let source = match self.named(name).or(name.parse().ok()) {
+        let source = match self.named_or_numbered(name) {
             Some(index) if index < stage => Source::Stage(index),
             Some(_) => return Err(invalid("--from must name a stage that comes before this one")),
             None => Source::External(name.into()),
@@ -151,5 +158,24 @@ impl FileSources for Stages<'_> {
         let list = || Context::list(&self.scope.inputs.context, self.recipe.ignore.as_deref());
         let context = self.context.take().map_or_else(list, Ok)?;
         Ok(self.context.insert(context))
+    }
+}
+
+/// The sources for a stranger's `ONBUILD` steps. An image's name could lead them to the host's files, or carry a
+/// build argument to a registry, past the gateway.
+struct OnlyStages<'a, 'b>(&'a mut Stages<'b>);
+
+impl FileSources for OnlyStages<'_, '_> {
+    fn root(&mut self, name: &str, stage: usize) -> Result<&mut Rootfs, Error> {
+        if self.0.named_or_numbered(name).is_none() {
+            return Err(invalid(
+                "an inherited step can read only the context and this file's stages, and no other image; use a base that has no such ONBUILD",
+            ));
+        }
+        self.0.root(name, stage)
+    }
+
+    fn context(&mut self) -> Result<&Context, Error> {
+        self.0.context()
     }
 }

@@ -1,5 +1,7 @@
 //! What each step does to the stage that is being built.
 
+use std::cell::Cell;
+
 use super::args::{self, Variables, check_size};
 use super::copy::{CopySpec, Download, Selection};
 use super::env::BuildEnv;
@@ -33,13 +35,15 @@ pub(super) struct StageState {
     pub args: Variables,
     /// The stage set its own `CMD`. An `ENTRYPOINT` drops one that was only inherited.
     has_cmd: bool,
+    /// The work that its substitutions have taken.
+    matching: Cell<u64>,
 }
 
 impl StageState {
     /// A stage starts with the arguments of the stage that it is built on, but its variables come after them.
     pub(super) fn new(stage: usize, rootfs: Rootfs, mut args: Variables) -> Self {
         args.retain(|name, _| !rootfs.config.env.contains_key(name));
-        Self { stage, rootfs, args, has_cmd: false }
+        Self { stage, rootfs, args, has_cmd: false, matching: Cell::default() }
     }
 
     pub(super) fn apply(
@@ -110,10 +114,11 @@ impl StageState {
     }
 
     fn expand(&self, word: &Word) -> Result<String, Error> {
-        word.expand(&|name| {
+        let lookup = |name: &str| {
             let set = self.args.get(name).or(self.rootfs.config.env.get(name));
             set.map(String::as_str).or((name == "PATH").then_some(DEFAULT_PATH))
-        })
+        };
+        word.expand_counting(&lookup, &self.matching)
     }
 
     /// Resolves `path` against the working folder.

@@ -91,8 +91,8 @@ impl Parser {
                     .filter(|argv| !argv.is_empty())
                     .ok_or_else(|| invalid(r#"SHELL takes a JSON array, such as ["/bin/bash", "-c"]"#))?,
             ),
-            "CMD" => Action::Cmd(command(self.without_flags(&keyword, &rest)?)?),
-            "ENTRYPOINT" => Action::Entrypoint(command(self.without_flags(&keyword, &rest)?)?),
+            "CMD" => Action::Cmd(command(&rest)?),
+            "ENTRYPOINT" => Action::Entrypoint(command(&rest)?),
             "LABEL" | "MAINTAINER" | "EXPOSE" | "VOLUME" | "STOPSIGNAL" | "HEALTHCHECK" => Action::Nothing,
             "ONBUILD" => {
                 check_trigger(rest.split_whitespace().next().unwrap_or_default())?;
@@ -116,11 +116,6 @@ impl Parser {
 
     fn words<'a>(&self, text: &'a str) -> Vec<&'a str> {
         words(text, self.escape)
-    }
-
-    fn without_flags<'a>(&self, keyword: &str, text: &'a str) -> Result<&'a str, Error> {
-        let (flags, rest) = flags::split(text, self.escape);
-        flags.first().map_or(Ok(rest), |flag| Err(flag.unsupported(keyword)))
     }
 
     fn from(&self, rest: &str, recipe: &mut Recipe) -> Result<(), Error> {

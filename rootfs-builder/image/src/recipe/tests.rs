@@ -112,7 +112,6 @@ fn refusals_name_their_line() {
         ("ONBUILD from a", "FROM can't follow ONBUILD"),
         ("RUN \\\n --mount=type=nfs a", "type takes bind, cache, tmpfs, secret or ssh"),
         ("RUN --mount=type=secret,env=A a", "needs an id or a target"),
-        ("CMD --help", "CMD --help is not supported"),
         ("RUN --mount=target=/a,uid=1 a", "type=bind takes no uid"),
         ("RUN --mount=target=/a,tagret=b a", "\"tagret\" is not an option"),
         ("RUN --mount=type=tmpfs,dst=/a,size=1x a", "a size such as"),

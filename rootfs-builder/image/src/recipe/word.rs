@@ -1,5 +1,6 @@
 //! A Dockerfile's words: quotes, escapes and variables.
 
+use std::cell::Cell;
 use std::iter::Peekable;
 use std::str::Chars;
 
@@ -8,6 +9,8 @@ use crate::error::{invalid, printable};
 use crate::{Error, limits};
 
 const MAX_DEPTH: usize = 16;
+/// Compiling a pattern costs about as much as matching it against this many bytes.
+const PATTERN_SETUP_BYTES: usize = 1000;
 /// A shell's special parameters, such as `$@`. A build never sets them.
 const SPECIAL_NAMES: &str = "@*#?-$!";
 
@@ -55,6 +58,16 @@ impl Word {
     }
 
     pub(crate) fn expand<'a>(&self, lookup: &dyn Fn(&str) -> Option<&'a str>) -> Result<String, Error> {
+        self.expand_counting(lookup, &Cell::default())
+    }
+
+    /// Adds the work of matching patterns to `work`, which is limited.
+    pub(crate) fn expand_counting<'a>(
+        &self,
+        lookup: &dyn Fn(&str) -> Option<&'a str>,
+        work: &Cell<u64>,
+    ) -> Result<String, Error> {
+        let expand = |word: &Word| word.expand_counting(lookup, work);
         let mut out = String::new();
         for part in &self.0 {
             match part {
@@ -62,9 +75,9 @@ impl Word {
                 Part::Variable(name) => out += lookup(name).unwrap_or_default(),
                 Part::Choice { name, colon, operator, word } => {
                     match (operator, lookup(name).filter(|value| !(*colon && value.is_empty()))) {
-                        ('-', None) | ('+', Some(_)) => out += &word.expand(lookup)?,
+                        ('-', None) | ('+', Some(_)) => out += &expand(word)?,
                         ('?', None) => {
-                            let why = printable(word.expand(lookup)?);
+                            let why = printable(expand(word)?);
                             return Err(invalid(format!(
                                 "{name} needs a value; give --build-arg {name}=VALUE. {why}"
                             )));
@@ -74,7 +87,12 @@ impl Word {
                 }
                 Part::Edit { name, edit, pattern, replacement } => {
                     let value = lookup(name).unwrap_or_default();
-                    out += &edit.apply(value, &pattern.expand(lookup)?, &replacement.expand(lookup)?)?;
+                    let pattern = expand(pattern)?;
+                    let replacement = expand(replacement)?;
+                    let cost = (value.len() + PATTERN_SETUP_BYTES) * (pattern.len() + 1) + replacement.len();
+                    work.set(work.get() + cost as u64);
+                    limits::MATCHING.check(work.get())?;
+                    out += &edit.apply(value, &pattern, &replacement)?;
                 }
             }
             limits::SETTINGS.check(out.len() as u64)?;

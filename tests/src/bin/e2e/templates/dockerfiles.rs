@@ -184,7 +184,12 @@ fn mistakes_are_refused_with_their_line_before_any_vm() {
     let context = Folder::with("touch a; truncate -s 501K big");
     context.inside(home.airlock("template build app .")).fails(125, "name the Dockerfile with -f");
     context.inside(home.airlock("template build app a")).fails(125, "is not a folder");
+    let triggers = json!({"OnBuild": ["COPY --from=oci:prying / /"]});
+    Layout::new(context.join("prying")).add("v1", &[Layer::default()], triggers);
+    let costly = format!("FROM scratch\nENV A={}\nENV B=${{A#$A}}", "?".repeat(9999));
     let cases = [
+        ("FROM oci:prying", "can read only the context and this file's stages"),
+        (&*costly, "steps of matching patterns"),
         ("FROM base\nRUN true\n\nRUN --mount=type=nfs true", "line 4: --mount: type takes"),
         ("FROM scratch\nRUN --mount=type=ssh,required true", "line 2: --mount: a build has no SSH agent"),
         ("FROM scratch\nRUN --mount=src=absent,dst=/a true", "line 2: \"absent\" is not there to mount"),
