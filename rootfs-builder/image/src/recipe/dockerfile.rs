@@ -3,15 +3,10 @@
 //! Programs match on [`Action`](super::Action) and write [`Copy`](super::Copy) as a literal, so neither can grow.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use super::model::Recipe;
 use super::mount::MountFlag;
-use super::parse;
-use super::text::read_text;
 use super::word::Word;
-use crate::Error;
-use crate::error::{invalid, printable};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Dockerfile {
@@ -36,7 +31,7 @@ pub(crate) struct Extras {
     pub checksum: Option<Word>,
     /// `ADD --unpack`. Without it, only an archive in the context is unpacked.
     pub unpack: Option<bool>,
-    /// The instruction after `ONBUILD`, as [`parse::trigger`] reads it.
+    /// The instruction after `ONBUILD`, as `parse::trigger` reads it.
     pub trigger: Option<String>,
     /// The step runs again, even if it is cached.
     pub no_cache: bool,
@@ -45,17 +40,6 @@ pub(crate) struct Extras {
 }
 
 impl Dockerfile {
-    /// Reads a Dockerfile, and the ignore file that is named after it.
-    pub fn read(path: &Path) -> Result<Self, Error> {
-        let text = read_text(path)?.ok_or_else(|| {
-            Error::Recipe(format!("there is no {}; name the Dockerfile with -f", path.display()))
-        })?;
-        let name = printable(path.file_name().unwrap_or_default().as_encoded_bytes());
-        let mut dockerfile = parse::dockerfile(&name, &text)?;
-        dockerfile.recipe.ignore = read_text(&path.with_added_extension("dockerignore"))?;
-        Ok(dockerfile)
-    }
-
     /// Takes an SDK's steps, which have no context that an `ONBUILD` could expect, and copy as E2B's builder does.
     /// From the line `forced` on, they don't use the cache.
     pub fn of_sdk(recipe: Recipe, forced: Option<usize>) -> Self {
@@ -65,19 +49,5 @@ impl Dockerfile {
             (line, Extras { no_cache, keeps_folders: true, ..Extras::default() })
         });
         Self { extras: extras.collect(), recipe, skips_triggers: true }
-    }
-}
-
-impl Recipe {
-    /// Reads a Dockerfile, and the ignore file that is named after it. It refuses what a [`Step`](super::Step)
-    /// can't hold, such as `RUN --mount` and `ONBUILD`.
-    pub fn read(dockerfile: &Path) -> Result<Self, Error> {
-        let Dockerfile { recipe, extras, .. } = Dockerfile::read(dockerfile)?;
-        match extras.first_key_value() {
-            Some((&line, _)) => Err(recipe.error_at(line)(invalid(
-                "a Recipe can't hold this step; build the file with `airlock template build`",
-            ))),
-            None => Ok(recipe),
-        }
     }
 }

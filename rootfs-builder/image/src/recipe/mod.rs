@@ -9,6 +9,7 @@ mod lines;
 mod model;
 pub(crate) mod mount;
 pub(crate) mod parse;
+mod read;
 #[cfg(test)]
 mod tests;
 pub(crate) mod text;
