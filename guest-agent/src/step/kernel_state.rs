@@ -7,10 +7,15 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
 /// The kernel has only one /dev.
 const DEVICE_DIRS: [&str; 4] = ["/dev", "/dev/.airlock", "/dev/mapper", "/dev/net"];
-const SETTING_DIRS: [&str; 8] = [
+const SETTING_DIRS: [&str; 13] = [
     "/proc/sys/fs",
+    "/proc/sys/fs/epoll",
+    "/proc/sys/fs/fanotify",
     "/proc/sys/fs/inotify",
     "/proc/sys/kernel",
+    "/proc/sys/kernel/keys",
+    "/proc/sys/kernel/pty",
+    "/proc/sys/kernel/random",
     "/proc/sys/kernel/yama",
     "/proc/sys/net/core",
     "/proc/sys/user",

@@ -20,16 +20,25 @@ const READ_AHEAD: u64 = 128 << 10;
 
 /// The parts of a file that are not holes.
 pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
+    data_ranges_within(file, 0..u64::MAX, u64::MAX)
+}
+
+/// As [`data_ranges`], for one part of a file. It stops once it has found over `max_bytes`.
+pub fn data_ranges_within(file: &File, part: Range<u64>, max_bytes: u64) -> io::Result<Vec<Range<u64>>> {
     let mut ranges = Vec::new();
-    let mut offset = 0;
-    loop {
+    let mut offset = part.start;
+    let mut bytes = 0;
+    while bytes <= max_bytes {
         let start = match seek(file, SeekFrom::Data(offset)) {
-            Err(Errno::NXIO) => return Ok(ranges),
+            Err(Errno::NXIO) => break,
+            Ok(start) if start >= part.end => break,
             start => start?,
         };
-        offset = seek(file, SeekFrom::Hole(start))?;
+        offset = seek(file, SeekFrom::Hole(start))?.min(part.end);
+        bytes += offset - start;
         ranges.push(start..offset);
     }
+    Ok(ranges)
 }
 
 /// Says whether the start of a file's data is in the page cache.

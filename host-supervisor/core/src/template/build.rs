@@ -167,7 +167,13 @@ impl ImageBuild {
 
     fn base_template(&self, name: &str) -> Result<Option<TemplateRecord>> {
         let runtime = Handle::current();
-        let built_in = |wanted| runtime.block_on(self.catalog.built_in(wanted, self.debian()));
+        let built_in = |wanted| {
+            // Its first build may need a VM of its own, and so the memory that the steps' VM holds.
+            if self.catalog.find(&self.request.owner, name)?.is_none() {
+                runtime.block_on(self.steps.borrow_mut().finish());
+            }
+            runtime.block_on(self.catalog.built_in(wanted, self.debian()))
+        };
         let parent = self.request.sdk.as_ref().and_then(|sdk| sdk.parent.as_deref());
         let found = match (parent, BuiltIn::named(name).filter(|_| is_reserved(name))) {
             (Some(parent), _) => {

@@ -42,15 +42,13 @@ impl CacheMounts {
     }
 
     /// Keeps the bytes `volume` of `disk` as the cache at `path`. If they are over the limit, it removes the cache
-    /// instead, and returns their size.
-    pub fn save(&self, path: &Path, disk: &File, volume: Range<u64>) -> io::Result<Option<u64>> {
-        let clip = |data: Range<u64>| data.start.max(volume.start)..data.end.min(volume.end);
-        let data: Vec<_> =
-            files::data_ranges(disk)?.into_iter().map(clip).filter(|data| !data.is_empty()).collect();
+    /// instead, and returns false.
+    pub fn save(&self, path: &Path, disk: &File, volume: Range<u64>) -> io::Result<bool> {
+        let data = files::data_ranges_within(disk, volume.clone(), self.limit)?;
         let bytes = files::total_len(&data);
         if bytes > self.limit {
             let _ = fs::remove_file(path);
-            return Ok(Some(bytes));
+            return Ok(false);
         }
         let copy = NamedTempFile::new_in(&self.folder)?;
         space::ensure_room(copy.as_file(), bytes)?;
@@ -61,7 +59,7 @@ impl CacheMounts {
         // Nothing checks a cache when it is read, so a power cut must not leave half of one.
         copy.as_file().sync_data()?;
         copy.persist(path)?.set_modified(SystemTime::now())?;
-        self.evict(path).map(|()| None)
+        self.evict(path).map(|()| true)
     }
 
     /// Removes the least recently used caches until the rest fit. `saved` counts as the newest.
@@ -105,14 +103,14 @@ fn the_least_recently_used_goes_first_and_one_too_large_is_dropped() {
     fs::write(&layer, vec![1; 4 * UNIT as usize]).unwrap();
 
     for path in [&a, &b] {
-        assert_eq!(caches.save(path, &disk, UNIT..2 * UNIT).unwrap(), None);
+        assert!(caches.save(path, &disk, UNIT..2 * UNIT).unwrap());
     }
     caches.open(&a).unwrap().unwrap();
     caches.save(&c, &disk, 3 * UNIT..5 * UNIT).unwrap();
     assert_eq!([&a, &b, &c, &layer].map(|path| path.exists()), [true, false, true, true]);
     assert!(fs::read(&c).unwrap() == [[4; UNIT as usize], [0; UNIT as usize]].concat());
 
-    assert_eq!(caches.save(&a, &disk, 0..3 * UNIT).unwrap(), Some(3 * UNIT));
+    assert!(!caches.save(&a, &disk, 0..3 * UNIT).unwrap());
     assert!(caches.open(&a).unwrap().is_none() && is_fresh(&c) && !is_fresh(&layer));
     File::open(&c).unwrap().set_modified(SystemTime::now() - MAX_IDLE).unwrap();
     assert!(!is_fresh(&c));

@@ -18,7 +18,8 @@ const KEPT_LINES: usize = 10;
 
 pub struct Output {
     progress: Progress,
-    partial: Vec<u8>,
+    /// Stdout and stderr each have a line under way, so that neither can split a secret in the other.
+    partial: [Vec<u8>; 2],
     last: VecDeque<String>,
     lines: usize,
     scrubber: Scrubber,
@@ -31,7 +32,14 @@ impl Output {
     }
 
     pub fn scrubbed(progress: Progress, scrubber: Scrubber) -> Self {
-        Self { progress, partial: Vec::new(), last: VecDeque::new(), lines: 0, scrubber, has_failed: false }
+        Self {
+            progress,
+            partial: Default::default(),
+            last: VecDeque::new(),
+            lines: 0,
+            scrubber,
+            has_failed: false,
+        }
     }
 
     /// Says whether the process has exited with a failure of its own, and was not killed.
@@ -43,12 +51,14 @@ impl Output {
     pub async fn follow(&mut self, job: &mut Job, what: &str) -> Result<()> {
         let exit = loop {
             match job.next().await? {
-                Item::Output(output) => output.data.iter().for_each(|&byte| self.push(byte)),
+                Item::Output(output) => {
+                    output.data.iter().for_each(|&byte| self.push(output.stderr.into(), byte))
+                }
                 Item::OutputEnd => {}
                 Item::Done(exit) => break exit.ok_or_else(unexpected)?,
             }
         };
-        self.push(b'\n');
+        (0..self.partial.len()).for_each(|stream| self.push(stream, b'\n'));
         self.has_failed = exit.cause() == Cause::Exited && exit.code != 0;
         let Exit { code, signal, .. } = exit;
         Err(self.with_last_lines(match exit.cause() {
@@ -67,19 +77,21 @@ impl Output {
         error.with_suffix(format_args!("\nits last output was:{lines}"))
     }
 
-    fn push(&mut self, byte: u8) {
+    fn push(&mut self, stream: usize, byte: u8) {
+        let partial = &mut self.partial[stream];
         match byte {
-            b'\n' | b'\r' if self.partial.is_empty() => {}
-            b'\n' | b'\r' => self.end_line(),
-            b'\t' => self.push(b' '),
+            b'\n' | b'\r' if partial.is_empty() => {}
+            b'\n' | b'\r' => self.end_line(stream),
+            b'\t' => self.push(stream, b' '),
             // A secret that begins in the part that is shown must be found whole.
-            _ if self.partial.len() < 2 * MAX_LINE_BYTES => self.partial.push(byte),
+            _ if partial.len() < 2 * MAX_LINE_BYTES => partial.push(byte),
             _ => {}
         }
     }
 
-    fn end_line(&mut self) {
-        let line = text::line(&self.scrubber.scrub(&std::mem::take(&mut self.partial), MAX_LINE_BYTES));
+    fn end_line(&mut self, stream: usize) {
+        let line =
+            text::line(&self.scrubber.scrub(&std::mem::take(&mut self.partial[stream]), MAX_LINE_BYTES));
         self.lines += 1;
         match self.lines {
             ..MAX_LINES => self.progress.show(format!("  | {line}")),

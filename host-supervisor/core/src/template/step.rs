@@ -97,6 +97,7 @@ impl Steps {
         if let Some(mut idle) = self.idle.take() {
             match idle.reuse(root, step.progress).await {
                 Ok(()) => return Ok(idle),
+                Err(error) if step.progress.is_cancelled() => return idle.vm.end(Err(error)).await,
                 Err(error) => tracing::info!("the next step needs a new VM: {error}"),
             }
             idle.vm.end(Ok(())).await?;
@@ -174,6 +175,12 @@ impl Step<'_> {
                 block_in_place(|| layer.write_all(&data)).context("saving the step's layer")?;
             }
             Ok(())
+        };
+        let step = async {
+            tokio::select! {
+                outcome = step => outcome,
+                error = drive.overfilled() => Err(error),
+            }
         };
         let limit = request.timeout.unwrap_or(DEFAULT_STEP_TIMEOUT);
         let Some(outcome) = vm.vm.run_within(limit, progress, step).await.transpose() else {

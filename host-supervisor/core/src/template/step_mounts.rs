@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use airlock_common::error::{Context, Result, error};
+use airlock_common::error::{Context, Error, Result, error};
 use airlock_common::progress::Progress;
 use airlock_common::units::{self, GIB, MIB};
 use airlock_common::{files, space};
@@ -19,6 +21,7 @@ use super::cache_mounts::CacheMounts;
 /// Each takes up to two of a drive's 255 partitions.
 const MAX_MOUNTS: usize = 64;
 const MAX_CACHE_BYTES: u64 = 1024 * GIB;
+const USAGE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The secrets that a step asks for and the build has, as it is to get them.
 #[derive(Default)]
@@ -135,6 +138,23 @@ impl<'a> StepDrive<'a> {
         BeginStep { volumes: self.volumes.iter().map(volume).collect(), mounts, network }
     }
 
+    /// Returns once the guest has written as much as its disk and one cache hold. Each cache has that room, but
+    /// all of them together must not.
+    pub async fn overfilled(&self) -> Error {
+        let used = || self.file.metadata().map_or(0, |file| file.blocks() * 512);
+        let room = self.volumes[0].end + self.cache_bytes();
+        let limit = used() + room;
+        while used() <= limit {
+            tokio::time::sleep(USAGE_CHECK_INTERVAL).await;
+        }
+        error!(Invalid, "RUN wrote over {} to its disk and caches; give a larger --disk", units::size(room))
+    }
+
+    /// A cache has as much room as the step's disk, so that a low limit fails no step.
+    fn cache_bytes(&self) -> u64 {
+        self.store.limit.max(self.volumes[0].end).min(MAX_CACHE_BYTES) / MIB * MIB
+    }
+
     pub fn has_caches_to_save(&self) -> bool {
         self.caches.values().any(|cache| cache.is_written)
     }
@@ -143,10 +163,9 @@ impl<'a> StepDrive<'a> {
     pub fn save_caches(&self, progress: &Progress) {
         for (path, CacheCopy { id, mount, .. }) in self.caches.iter().filter(|(_, cache)| cache.is_written) {
             match self.store.save(path, &self.file, self.volumes[mount.volume as usize].clone()) {
-                Ok(None) => {}
-                Ok(Some(bytes)) => progress.report(format!(
-                    "  the cache {id:?} is dropped: it takes {}, and builds.cache_mounts in config.toml allows {}",
-                    units::size(bytes),
+                Ok(true) => {}
+                Ok(false) => progress.report(format!(
+                    "  the cache {id:?} is dropped: it takes over the {} that builds.cache_mounts in config.toml allows",
                     units::size(self.store.limit),
                 )),
                 Err(error) => progress.report(format!("  the cache {id:?} stays as it was: {error}")),
@@ -159,10 +178,8 @@ impl<'a> StepDrive<'a> {
         let volume = match self.store.open(&self.store.path(cache))? {
             Some(stored) => self.add(&stored)?,
             None => {
-                // It has as much room as the step's disk, so that a low limit fails no step.
-                let bytes = self.store.limit.clamp(self.volumes[0].end, MAX_CACHE_BYTES) / MIB * MIB;
                 let empty = path.with_file_name("empty-cache");
-                create_disk(&empty, bytes).map_err(io::Error::other)?;
+                create_disk(&empty, self.cache_bytes()).map_err(io::Error::other)?;
                 self.add_file(&empty)?
             }
         };

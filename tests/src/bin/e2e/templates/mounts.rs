@@ -134,6 +134,12 @@ fn a_cache_outlasts_builds_within_its_bounds() {
         .ok();
     home.airlock("gc").ok();
     assert_eq!(caches(&home), 0);
+
+    let mounts = String::from_iter((1..=6).map(|n| format!("--mount=type=cache,target=/{n} ")));
+    let fill_all =
+        "for n in 1 2 3 4 5 6; do busybox dd if=/dev/zero of=/$n/a bs=1M count=99; done; busybox sync";
+    let greedy = build(&home, &context, &format!("FROM oci:image\nRUN {mounts}{fill_all}; sleep 9999"));
+    greedy.words("--disk 128M").fails(125, "to its disk and caches");
 }
 
 fn builds_take_turns_at_a_locked_cache_and_a_killed_one_leaves_no_trace() {
@@ -175,5 +181,7 @@ fn a_secret_ends_with_its_step_and_mistakes_are_named() {
         RUN --mount=type=cache,target=/c --mount=type=secret,id=token,env=T test ! -e /c/key && touch /.wh.$T";
     fails(steps, "can't hold \".wh.****\"");
     assert_eq!(logged(&home, VM_STARTED), 3);
+    let split = "printf %.4s $T; sleep 1; echo warning >&2; sleep 1; echo ${T#????}; false";
+    fails(&format!("RUN --mount=type=secret,id=token,env=T {split}"), "| ****");
     assert_no_secret_is_kept(&home);
 }
