@@ -41,7 +41,8 @@ def test_commands_and_files(home, mode):
         assert tools["edit_file"].input_schema["required"] == ["path", "old_text", "new_text"]
         assert "example.com" in client.instructions
         for schema in [tool.input_schema for tool in tools.values()]:
-            assert schema["type"] == "object" and set(schema) <= {"type", "properties", "required"}
+            assert schema["type"] == "object"
+            assert set(schema) <= {"type", "properties", "required"}
             for argument in schema["properties"].values():
                 assert argument["type"] in ["string", "integer", "boolean"]
                 assert set(argument) - {"minimum"} == {"type", "description"}

@@ -7,6 +7,6 @@ use serde::Deserialize;
 pub struct E2b {
     /// A sandbox's ports need no token, unless its create says otherwise.
     pub public_ports: bool,
-    /// The variables that a build's steps set are not set in its sandboxes.
+    /// The variables that a build's image and steps set are not set in its sandboxes.
     pub drop_build_variables: bool,
 }
