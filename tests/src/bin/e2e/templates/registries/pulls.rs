@@ -216,6 +216,8 @@ fn a_cached_image_needs_no_registry() {
 
     // The registry goes down, and another starts at a new address.
     it.registry = Registry::scripted(&it.layout);
+    // The supervisor's environment names the old one's CA, which went with it.
+    it.home.airlock("shutdown").ok();
     let built = it.build(&tag).fails(0, "using the cached image").text();
     assert_eq!(serde_json::from_str::<Value>(&built).unwrap()["image"], image);
 
