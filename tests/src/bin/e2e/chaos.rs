@@ -12,8 +12,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::{Test, test};
 
 const CLIENTS: u64 = 16;
-const OPERATIONS: usize = 2000;
-const TIME_LIMIT: Duration = Duration::from_secs(3600);
+const DEFAULT_OPERATIONS: usize = 2000;
+const TIME_PER_OPERATION: Duration = Duration::from_secs(2);
 const SEED: u64 = 9;
 
 pub fn tests() -> Vec<Test> {
@@ -153,7 +153,20 @@ fn holdings(home: &Home) -> [u64; 4] {
     ]
 }
 
+/// The supervisor's memory rises and falls with the requests under way, so each part of a run gives its median.
+fn medians<const PARTS: usize>(samples: &[u64]) -> [u64; PARTS] {
+    std::array::from_fn(|at| {
+        let mut part = samples[samples.len() * at / PARTS..samples.len() * (at + 1) / PARTS].to_vec();
+        part.sort();
+        part[part.len() / 2]
+    })
+}
+
 fn nothing_acknowledged_is_lost_and_nothing_leaks() {
+    let operations =
+        std::env::var("AIRLOCK_SOAK_OPERATIONS").map_or(DEFAULT_OPERATIONS, |count| count.parse().unwrap());
+    // The last supervisor does half of the work, so that a leak in it shows.
+    let last_restart = operations / 2;
     let mount = Mount::new("ext4", 12);
     let home = Home::fresh_in(mount.path()).with_store();
     home.configure("limits.memory = '1T'\n[pool]");
@@ -164,34 +177,39 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
     let failures = AtomicUsize::new(0);
     let mut kills = [0; 2];
     let mut fills = 0;
+    let mut memory_kib = Vec::new();
     std::thread::scope(|scope| {
         let work = |seed| {
             let nothing = Held { id: String::new(), files: BTreeSet::new() };
             let mut client = Client { home: &home, sandbox: nothing, checkpoint: None, failures: &failures };
             let mut roll = dice(seed);
             client.sandbox.id = client.insist("create");
-            while let number @ ..OPERATIONS = begun.fetch_add(1, SeqCst) {
-                assert!(start.elapsed() < TIME_LIMIT);
+            while let number = begun.fetch_add(1, SeqCst)
+                && number < operations
+            {
+                assert!(start.elapsed() < TIME_PER_OPERATION * operations as u32);
                 client.operate(roll(100), number);
             }
             client.finish();
         };
         let clients: Vec<_> = (0..CLIENTS).map(|seed| scope.spawn(move || work(seed))).collect();
         let mut roll = dice(CLIENTS);
-        while begun.load(SeqCst) < OPERATIONS {
+        while begun.load(SeqCst) < operations {
             let next = begun.load(SeqCst) + 10 + roll(40);
             eventually("progress", || {
-                begun.load(SeqCst) >= next.min(OPERATIONS)
+                begun.load(SeqCst) >= next.min(operations)
                     || clients.iter().any(|client| client.is_finished())
             });
-            assert!(begun.load(SeqCst) >= next.min(OPERATIONS), "a client has failed");
+            assert!(begun.load(SeqCst) >= next.min(operations), "a client has failed");
             if roll(6) == 0 {
                 let _filler = mount.fill(100 << 20);
                 eventually("a stall", || home.airlock("ls").ok().contains("stalled"));
                 fills += 1;
             }
-            // The last supervisor does a quarter of the work, so that a leak in it would show.
-            let is_supervisor = roll(3) == 0 && next < OPERATIONS * 3 / 4;
+            if next >= last_restart {
+                memory_kib.push(home.metric("supervisor_memory_bytes") as u64 >> 10);
+            }
+            let is_supervisor = roll(3) == 0 && next < last_restart;
             let victims = if is_supervisor { vec![home.supervisor_pid()] } else { home.vmm_pids() };
             let victim = victims.get(roll(victims.len().max(1))).and_then(|&pid| Pid::from_raw(pid as i32));
             kills[usize::from(is_supervisor)] +=
@@ -200,14 +218,17 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
     });
     let after = holdings(&home);
     println!(
-        "{OPERATIONS} operations in {:.0?}; {} VMs and {} supervisors killed; {fills} full disks; {} requests failed",
+        "{operations} operations in {:.0?}; {} VMs and {} supervisors killed; {fills} full disks; {} requests failed",
         start.elapsed(),
         kills[0],
         kills[1],
         failures.into_inner()
     );
     println!("descriptors, the supervisor's KiB, VMMs, KiB on disk: {before:?} before, {after:?} after");
+    let fifths = medians::<5>(&memory_kib);
+    println!("the last supervisor's KiB, in each fifth of its life: {fifths:?}");
     assert!(fills > 0);
+    assert!(fifths[4] < fifths[2] + (8 << 10), "the supervisor's memory did not level off");
     assert_eq!((after[0], after[2]), (before[0], before[2]));
     assert!(after[1] < before[1] + (16 << 10) && after[3] < before[3] + 256);
 }
