@@ -9,7 +9,7 @@ use airlock_common::error::{Error, Result};
 use airlock_common::locks::lock;
 use airlock_common::procfs;
 use airlock_common::refusal::Refusal;
-use airlock_core::admission::memory_limit;
+use airlock_core::account::memory_limit;
 use airlock_core::cluster::Requirements;
 use airlock_core::records::SandboxRecord;
 use airlock_core::supervisor::Supervisor;

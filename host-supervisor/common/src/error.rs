@@ -153,7 +153,7 @@ impl Refusal {
             | SizeOutOfRange { .. }
             | NotAnExport
             | SecretNeedsHosts => ErrorKind::Invalid,
-            Stalled { .. } | BuildOutOfMemory(_) | BuildTimedOut(_) => ErrorKind::Exhausted,
+            Stalled { .. } | QuotaFull(_) | BuildOutOfMemory(_) | BuildTimedOut(_) => ErrorKind::Exhausted,
         };
         Error::new(kind, self.to_string()).with_refusals([self])
     }

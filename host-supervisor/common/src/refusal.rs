@@ -45,6 +45,10 @@ pub enum Refusal {
     #[error("the saved memory can't be restored")]
     MemoryUnusable,
 
+    /// The text names the quota and what to remove. Waiting does not help.
+    #[error("{0}")]
+    QuotaFull(String),
+
     #[error("CPUs and memory change only by a cold boot, which keeps the files and ends the processes")]
     SizeNeedsColdBoot,
     #[error("{given} CPUs are too many")]

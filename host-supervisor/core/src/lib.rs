@@ -7,13 +7,13 @@
 //! | [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
 //! | [`history`] | What sandboxes have done |
 //! | [`guest`], `live_vm`, [`launcher`] | One VM and its agent |
-//! | [`admission`], `disk_guard`, [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
+//! | [`account`], `disk_guard`, [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
 //! | [`snapshot`], [`template`], `pool` | What sandboxes start from |
 //! | [`sandbox`] | One task for each sandbox |
 //! | [`supervisor`] | All of this host's sandboxes, as the operator sees them |
 //! | [`cluster`], [`tenant`] | One owner's things, on whichever node they are |
 
-pub mod admission;
+pub mod account;
 pub mod cluster;
 mod disk_guard;
 #[cfg(test)]

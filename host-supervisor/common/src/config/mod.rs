@@ -3,8 +3,10 @@
 pub mod agents;
 mod amounts;
 mod builds;
+mod cluster;
 mod e2b;
 mod egress;
+mod quota;
 mod registry;
 
 use std::collections::BTreeMap;
@@ -18,9 +20,12 @@ use toml::de::DeTable;
 
 pub use self::amounts::{Bytes, Time};
 pub use self::builds::Builds;
+pub use self::cluster::{Bucket, Cluster, Etcd};
 pub use self::e2b::E2b;
 pub use self::egress::Egress;
+pub use self::quota::Quota;
 pub use self::registry::Registry;
+use crate::OPERATOR;
 use crate::error::{Context, Result, error};
 use crate::home::Home;
 use crate::units::{GIB, MIB};
@@ -58,38 +63,6 @@ pub enum BackendChoice {
     Firecracker,
     /// Software emulation, which does not promise isolation
     Qemu,
-}
-
-#[derive(Clone, Debug, Deserialize, PartialEq)]
-#[serde(deny_unknown_fields)]
-pub struct Cluster {
-    pub node: String,
-    /// Where other nodes reach this one.
-    pub listen: SocketAddr,
-    /// Tells clusters apart that share an etcd or a bucket.
-    pub name: Option<String>,
-    pub lease: Option<Time>,
-    pub etcd: Etcd,
-    pub bucket: Bucket,
-}
-
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-#[serde(deny_unknown_fields)]
-pub struct Etcd {
-    pub endpoints: Vec<String>,
-    pub ca_file: Option<PathBuf>,
-    /// A client certificate and its key.
-    pub identity_file: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, Deserialize, PartialEq)]
-#[serde(deny_unknown_fields)]
-pub struct Bucket {
-    pub name: String,
-    pub endpoint: Option<String>,
-    pub region: Option<String>,
-    pub access_key: Option<String>,
-    pub secret_key: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
@@ -141,9 +114,10 @@ pub struct Limits {
     pub memory: Option<Bytes>,
     pub free_memory: Bytes,
     pub free_disk: Bytes,
-    /// These two are for each VM, in a second. Zero means no limit.
+    /// These three are for each VM, in a second. Zero means no limit.
     pub disk_rate: Bytes,
     pub disk_operations: u32,
+    pub network_rate: Bytes,
     pub hang_after: Time,
     /// A folder of cgroup v2 that has been delegated to the supervisor's user.
     pub cgroup: Option<PathBuf>,
@@ -157,20 +131,11 @@ impl Default for Limits {
             free_disk: Bytes(256 * MIB),
             disk_rate: Bytes(512 * MIB),
             disk_operations: 20_000,
+            network_rate: Bytes(0),
             hang_after: Time(Duration::from_secs(60)),
             cgroup: None,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
-#[serde(default, deny_unknown_fields)]
-pub struct Quota {
-    pub sandboxes: Option<u64>,
-    pub snapshots: Option<u64>,
-    pub cpus: Option<u64>,
-    pub memory: Option<Bytes>,
-    pub disk: Option<Bytes>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
@@ -248,16 +213,13 @@ impl Config {
         Ok(config)
     }
 
+    /// The operator has no quota.
     pub fn quota_of(&self, owner: &str) -> Quota {
-        const DEFAULT_COUNT: Option<u64> = Some(1024);
-        let [own, default] = [owner, "default"].map(|name| self.quota.get(name).copied().unwrap_or_default());
-        Quota {
-            sandboxes: own.sandboxes.or(default.sandboxes).or(DEFAULT_COUNT),
-            snapshots: own.snapshots.or(default.snapshots).or(DEFAULT_COUNT),
-            cpus: own.cpus.or(default.cpus),
-            memory: own.memory.or(default.memory),
-            disk: own.disk.or(default.disk),
+        if owner == OPERATOR {
+            return Quota::default();
         }
+        let [own, default] = [owner, "default"].map(|name| self.quota.get(name).copied().unwrap_or_default());
+        own.or(default).or(Quota::BUILT_IN)
     }
 }
 

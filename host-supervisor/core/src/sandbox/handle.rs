@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::request::{Envelope, Reply, Request};
 use super::task::{Dependencies, Initial, SandboxTask};
 use super::view::{GuestAccess, View, not_running, removed};
-use crate::admission::RETRY_AFTER;
+use crate::account::RETRY_AFTER;
 use crate::disk_guard::DiskGuard;
 use crate::guest::{Guest, Series};
 use crate::records::SandboxRecord;

@@ -67,7 +67,7 @@ use super::hooks::Hooks;
 use super::idle::hide_guest_when_idle;
 use super::request::{Envelope, Reply, Request};
 use super::view::{GuestAccess, View, not_running, removed};
-use crate::admission::{Allocation, Usage, disk_is_full};
+use crate::account::{Allocation, Usage, disk_is_full};
 use crate::disk_guard::DiskGuard;
 use crate::guest::{Follower, Series};
 use crate::history::Recorder;

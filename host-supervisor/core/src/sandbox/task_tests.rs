@@ -13,7 +13,7 @@ use airlock_egress::{Egress, Gateway, Rules};
 use serde_json::json;
 
 use super::{Dependencies, Hooks, Initial, Origin, Request, Sandbox};
-use crate::admission::Ledger;
+use crate::account::{Ledger, Resource};
 use crate::disk_guard::DiskGuard;
 use crate::fixtures;
 use crate::history::History;
@@ -130,12 +130,12 @@ async fn a_lost_sandbox_refuses_use_but_can_be_checkpointed() {
 #[tokio::test(flavor = "multi_thread")]
 async fn expiry_removes_the_record_the_files_and_the_allocation() {
     let fixture = Fixture::start(|_| {}).await;
-    assert_eq!(fixture.ledger.totals().0.sandboxes, 1);
+    assert_eq!(fixture.ledger.totals().0[Resource::Sandboxes], 1);
     fixture.sandbox.request(Request::SetExpiry { unix_ms: 1, may_shorten: true }).await.unwrap();
     assert_eq!(fixture.sandbox.request(Request::Barrier).await.unwrap_err().kind(), ErrorKind::NotFound);
     assert!(fixture.deps.store.all::<SandboxRecord>().unwrap().is_empty());
     assert!(fixture.deps.home.ids(Folder::Sandboxes).is_empty());
-    assert_eq!(fixture.ledger.totals().0.sandboxes, 0);
+    assert_eq!(fixture.ledger.totals().0[Resource::Sandboxes], 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]

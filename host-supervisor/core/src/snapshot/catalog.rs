@@ -17,7 +17,7 @@ use airlock_common::{OPERATOR, crash, files};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
 
-use crate::admission::RETRY_AFTER;
+use crate::account::RETRY_AFTER;
 use crate::integrity;
 use crate::layout::DISK_FILE;
 use crate::records::SnapshotRecord;

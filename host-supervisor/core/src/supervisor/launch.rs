@@ -12,7 +12,7 @@ use airlock_egress::{Egress, names};
 use airlock_vmm::StartMode;
 
 use super::registry::Supervisor;
-use crate::admission::Allocation;
+use crate::account::Allocation;
 use crate::guest;
 use crate::launcher::StartPlan;
 use crate::layout::{DISK_FILE, disk_path, names_path};

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
 use super::registry::Supervisor;
-use crate::admission::memory_limit;
+use crate::account::{Resource, memory_limit};
 use crate::monitor::Label;
 
 impl Supervisor {
@@ -32,8 +32,8 @@ impl Supervisor {
             ("snapshots", "Checkpoints", self.snapshots.list().len() as u64),
             ("pool_spares", "VMs that are ready for a create", spares as u64),
             ("pool_memory_bytes", "The memory that spares hold of their own", pool_memory),
-            ("guest_cpus", "The CPUs of all running guests", usage.cpus),
-            ("guest_memory_bytes", "The sizes of all running guests", usage.memory),
+            ("guest_cpus", "The CPUs of all running guests", usage[Resource::Cpus]),
+            ("guest_memory_bytes", "The sizes of all running guests", usage[Resource::Memory]),
             (
                 "guest_memory_limit_bytes",
                 "The most that those may come to",

@@ -15,7 +15,7 @@ use airlock_egress::{Egress, Gateway};
 use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::task::JoinSet;
 
-use crate::admission::{self, Ledger};
+use crate::account::{self, Ledger};
 use crate::disk_guard::DiskGuard;
 use crate::history::History;
 use crate::keys::Keys;
@@ -145,6 +145,10 @@ impl Supervisor {
         &self.gateway
     }
 
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
     pub fn monitor(&self) -> &Monitor {
         &self.monitor
     }
@@ -176,7 +180,7 @@ impl Supervisor {
 
     /// Fails if no create would be admitted, however small.
     pub fn check_room(&self, config: &Config) -> Result<()> {
-        self.launcher.check_open().and_then(|()| admission::check_free(&self.home, &config.limits, true))
+        self.launcher.check_open().and_then(|()| account::check_free(&self.home, &config.limits, true))
     }
 
     /// Takes in what other nodes have changed.

@@ -18,7 +18,7 @@ use airlock_vmm::{Launch, Machine, StartMode, Vm, Vmm};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
 
-use crate::admission::{Allocation, Ledger};
+use crate::account::{Allocation, Ledger};
 use crate::guest;
 use crate::launcher::Launcher;
 use crate::layout::{DISK_FILE, NAMES_FILE};

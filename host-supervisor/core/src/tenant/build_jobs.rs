@@ -9,7 +9,7 @@ use airlock_common::{ids, units};
 use airlock_vmm::Size;
 use tokio::sync::watch;
 
-use crate::admission::RETRY_AFTER;
+use crate::account::RETRY_AFTER;
 
 /// These two are for each owner. Builds that run or are queued are remembered too.
 const MAX_REMEMBERED: usize = 64;

@@ -14,7 +14,7 @@ use airlock_vmm::Size;
 
 use super::build_jobs::BuildJob;
 use super::scope::Tenant;
-use crate::admission;
+use crate::account::{self, Resource, Usage};
 use crate::records::TemplateRecord;
 use crate::template::{BuildRequest, SdkBuild, Source};
 
@@ -41,7 +41,11 @@ impl Tenant {
     pub fn add_build(&self, name: &str, aliases: BTreeSet<String>, size: Size) -> Result<Arc<BuildJob>> {
         size.machine()?;
         if size.disk_bytes != 0 {
-            admission::check_disk_size(&self.config()?, &self.owner, size.disk_bytes)?;
+            account::check_fits(
+                &self.config()?,
+                &self.owner,
+                Usage::default().with(Resource::Disk, size.disk_bytes),
+            )?;
         }
         Ok(self.all.builds.add(&self.owner, name, aliases, size))
     }

@@ -12,7 +12,7 @@ use airlock_egress::Rules;
 use airlock_vmm::Size;
 
 use super::scope::Tenant;
-use crate::admission;
+use crate::account::{self, Usage};
 use crate::launcher::RestoreOptions;
 use crate::records::{SandboxRecord, State, TimeoutPolicy, check_env_over, with_idempotency_key};
 use crate::sandbox::{Request, Sandbox};
@@ -128,7 +128,11 @@ impl Tenant {
         self.check_owns(&parent.owner)?;
         // Each node of a cluster has a quota of its own.
         if self.all.cluster.is_none() {
-            admission::check_fork_count(&self.config()?, &self.owner, parent.setup.machine, count)?;
+            account::check_fits(
+                &self.config()?,
+                &self.owner,
+                Usage::of(parent.setup.machine, true).times(count.into()),
+            )?;
         }
         let options = ForkOptions {
             timeout_policy: parent.timeout_policy,

@@ -43,6 +43,7 @@ pub fn advice(refusal: &Refusal) -> String {
         Refusal::BuildOutOfMemory(_) => "; give a larger --memory".into(),
         Refusal::BuildTimedOut(_) => "; see --timeout".into(),
         Refusal::BuildBlocked(_) => "; see --allow".into(),
+        Refusal::QuotaFull(_) => String::new(),
         Refusal::NodeNameTaken(_) | Refusal::NodeKeysDiffer => ", and `airlock restart`".into(),
     }
 }

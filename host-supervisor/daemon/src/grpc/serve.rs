@@ -22,7 +22,13 @@ const DEFAULT_ADDRESS: &str = "127.0.0.1:8787";
 const DEFAULT_DOMAIN: &str = "sbx.localhost";
 
 pub fn key(record: KeyRecord, key: String) -> host::Key {
-    host::Key { id: record.id, owner: record.owner, created_unix_ms: record.created_ms, key }
+    host::Key {
+        id: record.id,
+        owner: record.owner,
+        created_unix_ms: record.created_ms,
+        key,
+        usage: Vec::new(),
+    }
 }
 
 pub fn options(request: host::ServeRequest) -> Result<Options> {

@@ -1,0 +1,200 @@
+//! Adds up what each owner holds, and admits or refuses more.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use airlock_common::config::{Config, Quota};
+use airlock_common::error::Result;
+use airlock_common::home::Home;
+use airlock_common::locks::lock;
+use airlock_vmm::Machine;
+
+use super::host::{check_free, memory_limit};
+use super::resource::{Resource, Usage};
+
+/// Measures something that no allocation holds. Each create asks, so it must be quick, and above all for a
+/// resource that is not its own, where it gives zero. The ledger holds no lock meanwhile.
+pub trait Meter: Send + Sync {
+    fn measure(&self, owner: &str, resource: Resource) -> u64;
+}
+
+/// The sums of the allocations.
+#[derive(Default)]
+struct Totals {
+    host: Usage,
+    by_owner: HashMap<String, Usage>,
+    refusals: u64,
+}
+
+impl Totals {
+    fn of(&self, owner: &str) -> Usage {
+        self.by_owner.get(owner).copied().unwrap_or_default()
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    totals: Mutex<Totals>,
+    meters: Mutex<Vec<Weak<dyn Meter>>>,
+}
+
+#[derive(Clone, Default)]
+pub struct Ledger(Arc<Shared>);
+
+impl Ledger {
+    /// The meter counts for as long as something else keeps it.
+    pub fn add_meter(&self, meter: &Arc<impl Meter + 'static>) {
+        lock(&self.0.meters).push(Arc::downgrade(meter) as _);
+    }
+
+    /// The allocation starts empty.
+    pub fn allocation(&self, owner: &str) -> Allocation {
+        Allocation { ledger: self.clone(), owner: owner.into(), usage: Usage::default() }
+    }
+
+    /// Holds room for something that is about to be stored, until a meter sees it.
+    pub fn reserve(
+        &self,
+        config: &Config,
+        owner: &str,
+        resource: Resource,
+        amount: u64,
+    ) -> Result<Allocation> {
+        let mut allocation = self.allocation(owner);
+        allocation.grow(config, resource, amount).map(|()| allocation)
+    }
+
+    /// Returns how much of a resource an owner uses.
+    pub fn used(&self, owner: &str, resource: Resource) -> u64 {
+        let held = lock(&self.0.totals).of(owner)[resource];
+        held + self.measure(owner, resource)
+    }
+
+    /// Returns what all allocations hold, and how many requests have been refused.
+    pub fn totals(&self) -> (Usage, u64) {
+        let totals = lock(&self.0.totals);
+        (totals.host, totals.refusals)
+    }
+
+    fn measure(&self, owner: &str, resource: Resource) -> u64 {
+        let meters: Vec<_> = lock(&self.0.meters).iter().filter_map(Weak::upgrade).collect();
+        meters.iter().map(|meter| meter.measure(owner, resource)).sum()
+    }
+}
+
+/// What one VM, or one thing that is being stored, holds until this is dropped.
+pub struct Allocation {
+    ledger: Ledger,
+    owner: String,
+    usage: Usage,
+}
+
+impl Allocation {
+    /// Takes what a running sandbox of this size needs, if there is room.
+    pub fn claim(&mut self, home: &Home, config: &Config, machine: Machine) -> Result<()> {
+        self.claim_usage(home, config, Usage::of(machine, true))
+    }
+
+    /// Changes this to `wanted`, if the owner's quota and the host have room for what that adds.
+    pub fn claim_usage(&mut self, home: &Home, config: &Config, wanted: Usage) -> Result<()> {
+        let host_has_room = check_free(home, &config.limits, self.usage[Resource::Disk] == 0);
+        self.change(&config.quota_of(&self.owner), Some(memory_limit(&config.limits)), wanted, host_has_room)
+    }
+
+    /// Adds to one resource, if the owner's quota has room.
+    pub fn grow(&mut self, config: &Config, resource: Resource, amount: u64) -> Result<()> {
+        let wanted = self.usage.with(resource, self.usage[resource].saturating_add(amount));
+        self.change(&config.quota_of(&self.owner), None, wanted, Ok(()))
+    }
+
+    /// Records what is in use, whatever the limits are.
+    pub fn set(&mut self, usage: Usage) {
+        let ledger = self.ledger.clone();
+        self.record(&mut lock(&ledger.0.totals), usage);
+    }
+
+    fn change(
+        &mut self,
+        quota: &Quota,
+        host_memory: Option<u64>,
+        wanted: Usage,
+        host_has_room: Result<()>,
+    ) -> Result<()> {
+        let ledger = self.ledger.clone();
+        let before = self.usage;
+        let growing =
+            || Resource::ALL.into_iter().filter(move |&resource| wanted[resource] > before[resource]);
+        let check = |own: Usage, all: Usage| {
+            growing().try_for_each(|resource| resource.check(quota, own[resource], wanted[resource]))?;
+            let memory = Resource::Memory;
+            memory.check_limit("this host's limit", host_memory, all[memory], wanted[memory])
+        };
+        let admit = || {
+            // A request that could never fit must not be told to wait for another limit.
+            check(wanted, wanted)?;
+            let mut totals = lock(&ledger.0.totals);
+            let own = totals.of(&self.owner).replacing(before, wanted);
+            check(own, totals.host.replacing(before, wanted)).and(host_has_room)?;
+            self.record(&mut totals, wanted);
+            drop(totals);
+            growing().filter(|resource| resource.limit(quota).is_some()).try_for_each(|resource| {
+                resource.check(quota, own[resource] + ledger.measure(&self.owner, resource), wanted[resource])
+            })
+        };
+        admit().inspect_err(|_| {
+            let mut totals = lock(&ledger.0.totals);
+            totals.refusals += 1;
+            self.record(&mut totals, before);
+        })
+    }
+
+    fn record(&mut self, totals: &mut Totals, usage: Usage) {
+        let old = std::mem::replace(&mut self.usage, usage);
+        totals.host = totals.host.replacing(old, usage);
+        let own = totals.by_owner.remove(&self.owner).unwrap_or_default().replacing(old, usage);
+        if own != Usage::default() {
+            totals.by_owner.insert(self.owner.clone(), own);
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.set(Usage::default());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use airlock_common::units::GIB;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..Default::default() })]
+
+        #[test]
+        fn no_history_passes_a_limit_or_leaks(steps in prop::collection::vec((0..6usize, 0..3u8, 1..4u64), 0..60)) {
+            let config = "limits = { memory = '6G', free_memory = 0, free_disk = 0 }\nquota.default.memory = '4G'";
+            let config = toml::from_str(config).unwrap();
+            let home = Home::at("/".as_ref()).unwrap();
+            let ledger = Ledger::default();
+            let mut allocations: Vec<Allocation> = (0..6).map(|at| ledger.allocation(["a", "b"][at % 2])).collect();
+            for (at, action, gib) in steps {
+                let machine = Machine::new(1, gib * GIB, 0).unwrap();
+                match action {
+                    0 => allocations[at] = ledger.allocation(["a", "b"][at % 2]),
+                    1 => allocations[at].set(Usage::of(machine, false)),
+                    _ => prop_assert!(allocations[at].claim(&home, &config, machine).err().is_none_or(|error| error.retry_after().is_some())),
+                }
+                let held = |first| allocations.iter().skip(first).step_by(2).map(|allocation| allocation.usage[Resource::Memory]).sum::<u64>();
+                prop_assert!(held(0) <= 4 * GIB && held(1) <= 4 * GIB && held(0) + held(1) <= 6 * GIB);
+                prop_assert_eq!(ledger.totals().0[Resource::Memory], held(0) + held(1));
+            }
+            drop(allocations);
+            prop_assert!(ledger.totals().0 == Usage::default() && lock(&ledger.0.totals).by_owner.is_empty());
+        }
+    }
+}
