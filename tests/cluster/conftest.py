@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from bucket import Bucket
+from etcd import Etcd
 from harness import WORK, eventually, serving
-from nodes import HUB, Bucket, Etcd, Node, make_bridge
+from nodes import Node
+from services import HUB, make_bridge
 
 
 @pytest.fixture(scope="session")

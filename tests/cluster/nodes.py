@@ -1,4 +1,4 @@
-"""etcd, an S3 server and three nodes, on a bridge in a network namespace that has no way out."""
+"""A node of the cluster, in a network namespace of its own on the bridge."""
 
 import contextlib
 import json
@@ -9,110 +9,14 @@ import socket
 import socketserver
 import subprocess
 import threading
-import urllib.request
 
 import e2b
 
-from harness import BINARY, DEADLINE, Home, Server, check_output, eventually
+from etcd import Etcd
+from harness import BINARY, DEADLINE, Home, Server
+from services import ETCD, HUB, S3, ip
 
-HUB, ETCD, S3 = "10.77.0.1", "10.77.0.100", "10.77.0.101"
 LEASE = 8
-
-
-def ip(commands, *inside):
-    check_output(*inside, "ip", "-batch", "-", input=commands + "\n")
-
-
-def make_bridge():
-    assert check_output("ip", "route") == "", "run this through `scripts/test cluster`"
-    addresses = "".join(f"address add {address}/24 dev hub\n" for address in [HUB, ETCD, S3])
-    ip(f"link set lo up\nlink add name hub type bridge\n{addresses}link set dev hub up")
-
-
-def fetch(url):
-    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=5) as reply:
-        return reply.read().decode()
-    return None
-
-
-class Service:
-    def __init__(self, folder, command, is_ready):
-        self.folder, self.command, self.is_ready = folder, command.split(), is_ready
-        folder.mkdir()
-        self.start()
-
-    def start(self):
-        with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(self.command, cwd=self.folder, stdout=log, stderr=log)
-        eventually(f"{self.command[0]} is ready", self.is_ready)
-
-    def stop(self):
-        self.process.kill()
-        self.process.wait()
-
-    @contextlib.contextmanager
-    def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
-
-
-class Etcd(Service):
-    url = f"http://{ETCD}:2379"
-
-    def __init__(self, folder):
-        command = f"etcd --listen-client-urls {self.url} --advertise-client-urls {self.url}"
-        super().__init__(folder, command, lambda: "true" in (fetch(f"{self.url}/health") or ""))
-
-    def metric(self, *parts):
-        lines = fetch(f"{self.url}/metrics").splitlines()
-        return sum(
-            float(line.split()[-1])
-            for line in lines
-            if all(part in line for part in parts) and line[0] != "#"
-        )
-
-    def requests(self):
-        """Transactions and reads so far."""
-        return [
-            int(self.metric("grpc_server_started_total", f'method="{name}"')) for name in ["Txn", "Range"]
-        ]
-
-
-class Bucket(Service):
-    def __init__(self, folder):
-        identity = {
-            "name": "test",
-            "credentials": [{"accessKey": "id", "secretKey": "key"}],
-            "actions": ["Admin"],
-        }
-        (folder.parent / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        command = f"weed server -dir . -ip {S3} -s3 -s3.config ../s3.json"
-        volumes = "-master.volumeSizeLimitMB 512 -volume.max 32 -volume.minFreeSpace 1GiB"
-        super().__init__(folder, f"{command} {volumes}", self.takes_objects)
-
-    def takes_objects(self):
-        def put(path):
-            signed = [
-                "--aws-sigv4",
-                "aws:amz:us-east-1:s3",
-                "-u",
-                "id:key",
-                "-H",
-                "x-amz-content-sha256: UNSIGNED-PAYLOAD",
-            ]
-            command = ["curl", "-fs", "-m", "5", "-X", "PUT", *signed, f"http://{S3}:8333/{path}"]
-            return (
-                subprocess.run(
-                    command + (["-d", "x" * 5000] if "/" in path else []), capture_output=True
-                ).returncode
-                == 0
-            )
-
-        put("airlock")
-        return put("airlock/probe")
 
 
 class Relay(socketserver.ThreadingTCPServer):
