@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use airlock_common::error::{Error, ErrorKind};
+use airlock_common::refusal::Refusal;
 use axum::Json;
 use axum::body::to_bytes;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
@@ -79,6 +80,7 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
+        let is_over_quota = error.refusals().iter().any(|refusal| matches!(refusal, Refusal::QuotaFull(_)));
         let error = error.advise(advice);
         let status = match error.kind() {
             ErrorKind::Invalid
@@ -87,7 +89,9 @@ impl From<Error> for Failure {
             | ErrorKind::UnknownUser => StatusCode::BAD_REQUEST,
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::AlreadyExists | ErrorKind::Refused => StatusCode::CONFLICT,
-            ErrorKind::Exhausted if error.retry_after().is_some() => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Exhausted if is_over_quota || error.retry_after().is_some() => {
+                StatusCode::TOO_MANY_REQUESTS
+            }
             ErrorKind::Exhausted => StatusCode::INSUFFICIENT_STORAGE,
             ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             _ => return Self::internal(error),
@@ -147,4 +151,17 @@ impl UnknownFields {
             .find(|(_, value)| !is_empty(value))
             .map_or(Ok(()), |(name, _)| Err(Failure::unsupported(name)))
     }
+}
+
+#[test]
+fn only_a_refusal_that_waiting_mends_is_retried() {
+    let told = |error: Error| {
+        let reply = Failure::from(error).into_response();
+        let headers = reply.headers();
+        (reply.status().as_u16(), headers["should-retry"] == "true", headers.contains_key(RETRY_AFTER))
+    };
+    let full = || Error::new(ErrorKind::Exhausted, "full");
+    assert_eq!(told(Refusal::QuotaFull("full".into()).into_error()), (429, false, false));
+    assert_eq!(told(full().with_retry_after(Duration::from_secs(5))), (429, true, true));
+    assert_eq!(told(full()), (507, false, false));
 }
