@@ -26,6 +26,7 @@ pub mod space;
 pub mod spawn;
 pub mod task;
 pub mod text;
+pub mod token_bucket;
 pub mod units;
 
 /// The owner of all that is made through the Unix socket.

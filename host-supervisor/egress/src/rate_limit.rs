@@ -4,18 +4,18 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use airlock_common::locks::lock;
+use airlock_common::token_bucket::{Rate, TokenBucket};
 
 pub const MAX_QUERIES_PER_SECOND: u32 = 200;
 const MAX_BURST: u32 = 1000;
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A leaky bucket.
 #[derive(Default)]
-pub struct DnsRateLimiter(Mutex<Bucket>);
+pub struct DnsRateLimiter(Mutex<State>);
 
 #[derive(Default)]
-struct Bucket {
-    empty_at: Option<Instant>,
+struct State {
+    bucket: TokenBucket,
     last_logged: Option<Instant>,
 }
 
@@ -26,18 +26,16 @@ pub struct Throttled {
 
 impl DnsRateLimiter {
     pub fn acquire(&self, now: Instant) -> Result<(), Throttled> {
-        let mut bucket = lock(&self.0);
-        let cost = Duration::from_secs(1) / MAX_QUERIES_PER_SECOND;
-        let empty_at = bucket.empty_at.unwrap_or(now).max(now) + cost;
-        if empty_at > now + cost * MAX_BURST {
-            let should_log = bucket.last_logged.is_none_or(|logged| now > logged + LOG_INTERVAL);
-            if should_log {
-                bucket.last_logged = Some(now);
-            }
-            return Err(Throttled { should_log });
+        let mut state = lock(&self.0);
+        let rate = Rate { per_second: MAX_QUERIES_PER_SECOND.into(), burst: MAX_BURST.into() };
+        if state.bucket.try_take(rate, now).is_ok() {
+            return Ok(());
         }
-        bucket.empty_at = Some(empty_at);
-        Ok(())
+        let should_log = state.last_logged.is_none_or(|logged| now > logged + LOG_INTERVAL);
+        if should_log {
+            state.last_logged = Some(now);
+        }
+        Err(Throttled { should_log })
     }
 }
 
