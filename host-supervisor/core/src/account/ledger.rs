@@ -16,6 +16,11 @@ use super::resource::{Resource, Usage};
 /// resource that is not its own, where it gives zero. The ledger holds no lock meanwhile.
 pub trait Meter: Send + Sync {
     fn measure(&self, owner: &str, resource: Resource) -> u64;
+
+    /// Returns the part of [`Self::measure`] that a cluster's other nodes can't see, and so must be told.
+    fn measure_on_node(&self, _owner: &str, _resource: Resource) -> u64 {
+        0
+    }
 }
 
 /// The sums of the allocations.
@@ -23,6 +28,8 @@ pub trait Meter: Send + Sync {
 struct Totals {
     host: Usage,
     by_owner: HashMap<String, Usage>,
+    /// The part of `by_owner` that comes from [`Ledger::node_allocation`].
+    on_node: HashMap<String, Usage>,
     refusals: u64,
 }
 
@@ -49,7 +56,20 @@ impl Ledger {
 
     /// The allocation starts empty.
     pub fn allocation(&self, owner: &str) -> Allocation {
-        Allocation { ledger: self.clone(), owner: owner.into(), usage: Usage::default() }
+        Allocation { ledger: self.clone(), owner: owner.into(), usage: Usage::default(), is_on_node: false }
+    }
+
+    /// This is for a VM that has no record, such as a build's, so that a cluster's other nodes are told of it.
+    pub fn node_allocation(&self, owner: &str) -> Allocation {
+        let mut allocation = self.allocation(owner);
+        allocation.is_on_node = true;
+        allocation
+    }
+
+    /// Returns how much of a resource an owner uses that no record shows to a cluster's other nodes.
+    pub fn used_on_node(&self, owner: &str, resource: Resource) -> u64 {
+        let held = lock(&self.0.totals).on_node.get(owner).map_or(0, |usage| usage[resource]);
+        held + self.meters().iter().map(|meter| meter.measure_on_node(owner, resource)).sum::<u64>()
     }
 
     /// Holds room for something that is about to be stored, until a meter sees it.
@@ -77,8 +97,11 @@ impl Ledger {
     }
 
     fn measure(&self, owner: &str, resource: Resource) -> u64 {
-        let meters: Vec<_> = lock(&self.0.meters).iter().filter_map(Weak::upgrade).collect();
-        meters.iter().map(|meter| meter.measure(owner, resource)).sum()
+        self.meters().iter().map(|meter| meter.measure(owner, resource)).sum()
+    }
+
+    fn meters(&self) -> Vec<Arc<dyn Meter>> {
+        lock(&self.0.meters).iter().filter_map(Weak::upgrade).collect()
     }
 }
 
@@ -87,6 +110,7 @@ pub struct Allocation {
     ledger: Ledger,
     owner: String,
     usage: Usage,
+    is_on_node: bool,
 }
 
 impl Allocation {
@@ -151,9 +175,11 @@ impl Allocation {
     fn record(&mut self, totals: &mut Totals, usage: Usage) {
         let old = std::mem::replace(&mut self.usage, usage);
         totals.host = totals.host.replacing(old, usage);
-        let own = totals.by_owner.remove(&self.owner).unwrap_or_default().replacing(old, usage);
-        if own != Usage::default() {
-            totals.by_owner.insert(self.owner.clone(), own);
+        for sums in [&mut totals.by_owner].into_iter().chain(self.is_on_node.then_some(&mut totals.on_node)) {
+            let own = sums.remove(&self.owner).unwrap_or_default().replacing(old, usage);
+            if own != Usage::default() {
+                sums.insert(self.owner.clone(), own);
+            }
         }
     }
 }

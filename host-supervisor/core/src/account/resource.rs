@@ -146,7 +146,7 @@ impl Usage {
         Self(self.0.map(|amount| amount.saturating_mul(count)))
     }
 
-    pub(super) fn replacing(self, old: Self, new: Self) -> Self {
+    pub fn replacing(self, old: Self, new: Self) -> Self {
         Self(std::array::from_fn(|at| self.0[at] - old.0[at] + new.0[at]))
     }
 }
