@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use airlock_client::internal::reply_of;
 use airlock_common::error::{Context, Result, error, unexpected};
+use airlock_common::units;
 use airlock_protocol::guest::Empty;
 use airlock_protocol::host::{self, CreateKeyRequest, KeyRef, ServeRequest, step};
 use clap::{Args, Subcommand};
@@ -43,7 +44,7 @@ pub enum KeyAction {
         #[arg(long, value_name = "NAME")]
         owner: Option<String>,
     },
-    /// List keys by their ids
+    /// List keys by their ids, with what their owners use
     #[command(visible_alias = "list")]
     Ls {
         #[command(flatten)]
@@ -109,13 +110,18 @@ pub async fn manage_keys(action: KeyAction) -> Result<u8> {
             let keys = reply_of(connect().await?.api().list_keys(Empty {}).await)?.keys;
             let to_json = |key: &host::Key| {
                 let created = print::timestamp(key.created_unix_ms);
-                json!({"id": key.id, "owner": key.owner, "created": created})
+                let usage = key.usage.iter();
+                let usage =
+                    usage.map(|line| (&line.resource, json!({"used": line.used, "limit": line.limit})));
+                json!({"id": key.id, "owner": key.owner, "created": created, "usage": Value::from_iter(usage)})
             };
             match format.json {
                 true => print::json(keys.iter().map(to_json).collect::<Value>()),
                 false => print::table(
-                    ["ID", "OWNER", "CREATED"],
-                    keys.into_iter().map(|key| [key.id, key.owner, print::age(key.created_unix_ms)]),
+                    ["ID", "OWNER", "CREATED", "USE"],
+                    keys.into_iter().map(|key| {
+                        [key.id, key.owner, print::age(key.created_unix_ms), summarize(&key.usage)]
+                    }),
                 ),
             }
         }
@@ -125,4 +131,15 @@ pub async fn manage_keys(action: KeyAction) -> Result<u8> {
         }
     }
     Ok(0)
+}
+
+/// Gives each resource that is in use, as in `sandboxes 2/100`.
+fn summarize(usage: &[host::ResourceUse]) -> String {
+    let describe = |line: &host::ResourceUse| {
+        let show = |amount: u64| if line.is_bytes { units::size(amount) } else { amount.to_string() };
+        let limit = line.limit.map(|limit| format!("/{}", show(limit))).unwrap_or_default();
+        format!("{} {}{limit}", line.resource, show(line.used))
+    };
+    let parts: Vec<_> = usage.iter().filter(|line| line.used > 0).map(describe).collect();
+    if parts.is_empty() { "-".into() } else { parts.join(", ") }
 }

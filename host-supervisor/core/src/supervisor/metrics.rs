@@ -26,6 +26,7 @@ impl Supervisor {
         }
         registry.register("sandboxes", "Sandboxes in each state", states);
         self.monitor.register(&mut registry);
+        self.register_accounts(&mut registry);
         registry.register("refusals", "Requests refused by a limit or a quota", ConstCounter::new(refusals));
         let descriptors = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
         for (name, help, value) in [
@@ -48,10 +49,30 @@ impl Supervisor {
             ),
             ("supervisor_descriptors", "The supervisor's open descriptors", descriptors as u64),
         ] {
-            registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
+            registry.register(name, help, ConstGauge::new(signed(value)));
         }
         let mut text = String::new();
         let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
         text
     }
+
+    fn register_accounts(&self, registry: &mut Registry) {
+        let used = Family::<[(&str, String); 2], Gauge>::default();
+        let limits = Family::<[(&str, String); 2], Gauge>::default();
+        for (owner, lines) in self.accounts() {
+            for line in lines {
+                let labels = [("owner", owner.clone()), ("resource", line.resource.name().into())];
+                used.get_or_create(&labels).set(signed(line.used));
+                if let Some(limit) = line.limit {
+                    limits.get_or_create(&labels).set(signed(limit));
+                }
+            }
+        }
+        registry.register("owner_used", "What each owner of keys uses of each resource", used);
+        registry.register("owner_limit", "Each owner's quota for a resource, if it has one", limits);
+    }
+}
+
+fn signed(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
 }

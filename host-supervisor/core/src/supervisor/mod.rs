@@ -1,5 +1,6 @@
 //! All of this host's sandboxes: making, finding and recovering them. It checks no owner; `tenant` does.
 
+mod accounts;
 mod create;
 mod dependents;
 mod examine;

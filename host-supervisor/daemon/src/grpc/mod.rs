@@ -3,6 +3,7 @@
 mod advice;
 mod convert;
 mod egress;
+mod exposure;
 mod follow;
 mod nodes;
 mod reply;

@@ -31,6 +31,20 @@ pub fn key(record: KeyRecord, key: String) -> host::Key {
     }
 }
 
+pub fn keys(supervisor: &Supervisor) -> host::KeyList {
+    let accounts = supervisor.accounts();
+    let with_usage = |record: KeyRecord| {
+        let usage = accounts.get(&record.owner).into_iter().flatten().map(|line| host::ResourceUse {
+            resource: line.resource.name().into(),
+            used: line.used,
+            limit: line.limit,
+            is_bytes: line.resource.is_bytes(),
+        });
+        host::Key { usage: usage.collect(), ..key(record, String::new()) }
+    };
+    host::KeyList { keys: supervisor.keys().list().into_iter().map(with_usage).collect() }
+}
+
 pub fn options(request: host::ServeRequest) -> Result<Options> {
     let or = |given: String, default: &str| if given.is_empty() { default.into() } else { given };
     let address = or(request.listen, DEFAULT_ADDRESS);

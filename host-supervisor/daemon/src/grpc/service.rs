@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use airlock_cluster::LocalNode;
+use airlock_common::config::Config;
 use airlock_common::error::{Context, Result};
 use airlock_common::job::EVENT_QUEUE;
 use airlock_common::task::blocking;
@@ -21,6 +22,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::Instrument;
 
+use super::exposure::Exposure;
 use super::reply::{Answer, Replies, Steps, in_steps, status, uncancellable};
 use super::{convert, egress, follow, nodes, serve, templates, transfer};
 
@@ -28,6 +30,7 @@ pub struct Api {
     supervisor: Arc<Supervisor>,
     node: Option<Arc<LocalNode>>,
     tenants: Arc<Tenants>,
+    exposure: Exposure,
     stop: Arc<Notify>,
 }
 
@@ -35,7 +38,7 @@ impl Api {
     /// `stop` is notified once a shutdown has paused every sandbox.
     pub fn new(supervisor: Arc<Supervisor>, node: Option<Arc<LocalNode>>, stop: Arc<Notify>) -> Self {
         let tenants = Tenants::new(supervisor.clone(), node.clone().map(|node| node as Arc<dyn Cluster>));
-        Self { supervisor, node, tenants, stop }
+        Self { supervisor, node, tenants, exposure: Exposure::default(), stop }
     }
 
     fn find(&self, wanted: &str) -> Result<sandbox::Sandbox, Status> {
@@ -367,7 +370,11 @@ impl supervisor_server::Supervisor for Api {
         let options = serve::options(request.into_inner()).map_err(status)?;
         let tenants = self.tenants.clone();
         let node = self.node.clone();
-        in_steps(|reporter| serve::serve(supervisor, tenants, node, options, reporter))
+        let exposure = self.exposure.note(options.address);
+        in_steps(|reporter| async move {
+            serve::serve(supervisor, tenants, node, options, reporter).await;
+            drop(exposure);
+        })
     }
 
     async fn create_key(&self, request: Request<host::CreateKeyRequest>) -> Answer<host::Key> {
@@ -380,10 +387,7 @@ impl supervisor_server::Supervisor for Api {
 
     async fn list_keys(&self, _: Request<Empty>) -> Answer<host::KeyList> {
         self.joined().await?;
-        let keys = self.supervisor.keys().list().into_iter();
-        Ok(Response::new(host::KeyList {
-            keys: keys.map(|record| serve::key(record, String::new())).collect(),
-        }))
+        Ok(Response::new(serve::keys(&self.supervisor)))
     }
 
     async fn remove_key(&self, request: Request<host::KeyRef>) -> Answer<host::Key> {
@@ -425,8 +429,9 @@ impl supervisor_server::Supervisor for Api {
         let supervisor = self.supervisor.clone();
         let choice = convert::backend(&request.get_ref().backend).map_err(status)?;
         let found = uncancellable(async move { supervisor.examine(choice).await }).await?;
+        let of_keys = self.exposure.findings(&Config::load(self.supervisor.home()).unwrap_or_default());
         Ok(found.map(|found| host::Findings {
-            findings: found.into_iter().map(airlock_vmm::to_message).collect(),
+            findings: found.into_iter().chain(of_keys).map(airlock_vmm::to_message).collect(),
         }))
     }
 
