@@ -37,10 +37,12 @@ mod suggest;
 mod tcp;
 mod upstream;
 
+pub use self::dial::classify;
 pub use self::download::download;
 pub use self::egress::{Egress, RequestHook};
 pub use self::gateway::Gateway;
 pub use self::network::Network;
+pub use self::policy::check_pull;
 pub use self::policy::rule::host_name;
 pub use self::questions::Question;
 pub use self::rules::{Rules, RulesUpdate};

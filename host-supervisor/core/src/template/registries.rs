@@ -4,6 +4,7 @@ use airlock_common::OPERATOR;
 use airlock_common::config::{Place, Registry};
 use airlock_common::error::{Context, Result, error};
 use airlock_common::home::Home;
+use airlock_egress::{check_pull, classify};
 use airlock_image::{RegistrySettings, Sources, docker_config};
 
 use super::request::BuildRequest;
@@ -29,6 +30,12 @@ pub fn settings(home: &Home, table: &Registry, owner: &str) -> Result<RegistrySe
 fn parse(home: &Home, table: &Registry) -> Result<RegistrySettings> {
     let mut settings = RegistrySettings::default();
     settings.mirrors_only = table.mirrors_only;
+    settings.address_policy = Some(match table.block_private {
+        true => |address| check_pull(classify(address.to_canonical()), true),
+        false => |address| check_pull(classify(address.to_canonical()), false),
+    });
+    let opened = settings.open_hosts(&table.open_to_keys).map_err(from_builder);
+    opened.context(Place(home, &["registry", "open_to_keys"]))?;
     for (registry, mirrors) in &table.mirrors {
         let set = settings.set_mirrors(registry, mirrors).map_err(from_builder);
         set.context(Place(home, &["registry", "mirrors", registry]))?;

@@ -39,13 +39,20 @@ pub(super) fn authority(url: &Url) -> String {
     format!("{}{port}", url.host_str().unwrap_or_default())
 }
 
+/// Returns a URL's host, if that is an address.
+pub(super) fn address_of(url: &Url) -> Option<IpAddr> {
+    url.host_str()?.trim_matches(['[', ']']).parse().ok()
+}
+
+/// A connection to the unspecified address reaches this host too.
+pub(super) fn is_loopback_address(address: IpAddr) -> bool {
+    address.to_canonical().is_loopback() || address.to_canonical().is_unspecified()
+}
+
 pub(super) fn is_loopback(registry: &str) -> bool {
     let Some(url) = parse_host(registry) else { return false };
-    let host = url.host_str().unwrap_or_default();
-    let address = host.trim_matches(['[', ']']).parse().map(|address: IpAddr| address.to_canonical());
-    // A connection to the unspecified address reaches this host too.
-    host.trim_end_matches('.') == "localhost"
-        || address.is_ok_and(|address| address.is_loopback() || address.is_unspecified())
+    url.host_str().unwrap_or_default().trim_end_matches('.') == "localhost"
+        || address_of(&url).is_some_and(is_loopback_address)
 }
 
 #[test]

@@ -1,19 +1,30 @@
-//! The operator's mirrors and shared logins.
+//! The operator's mirrors and shared logins, and where strangers' pulls may go.
 
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use super::names::{DOCKER_HUB, canonical, is_listed, parse_host};
+use super::names::{DOCKER_HUB, canonical, is_listed, is_loopback_address, parse_host};
 use crate::Error;
 use crate::error::printable;
 
 const ANY_REGISTRY: &str = "*";
+
+/// Refuses an address by saying what it is, as in "this host".
+pub type AddressPolicy = fn(IpAddr) -> Result<(), &'static str>;
+
+pub(super) fn refuse_loopback(address: IpAddr) -> Result<(), &'static str> {
+    if is_loopback_address(address) { Err("this host") } else { Ok(()) }
+}
 
 /// These settings add to [`Sources`](crate::Sources), whose fields are fixed by its release.
 #[derive(Clone, Debug, Default)]
 pub struct RegistrySettings {
     /// No registry itself is contacted, unless it is on this host.
     pub mirrors_only: bool,
+    /// This judges the addresses of a pull that may not use this host. With none, only loopback is refused.
+    pub address_policy: Option<AddressPolicy>,
+    pub(super) open: Vec<String>,
     mirrors: BTreeMap<String, Vec<Mirror>>,
     shared_config: Option<PathBuf>,
     shared_logins: Vec<String>,
@@ -47,6 +58,13 @@ impl RegistrySettings {
         hosts.iter().try_for_each(|host| check_name(host))?;
         self.shared_config = docker_config;
         self.shared_logins = hosts.into();
+        Ok(())
+    }
+
+    /// Lets every pull use `hosts`, whatever their addresses are.
+    pub fn open_hosts(&mut self, hosts: &[String]) -> Result<(), Error> {
+        hosts.iter().try_for_each(|host| check_name(host))?;
+        self.open = hosts.into();
         Ok(())
     }
 

@@ -11,6 +11,7 @@ use reqwest::{Client, Method, Response, StatusCode, Url};
 use tokio::sync::Mutex;
 
 use super::credentials::{Credential, Login, Logins};
+use super::guard::{Guard, Pins};
 use super::http::{Peer, origin};
 use super::retry::Failure;
 use super::token::Challenge;
@@ -18,7 +19,7 @@ use crate::digest::Digest;
 use crate::limits;
 use crate::oci::documents;
 use crate::oci::names::{authority, is_listed, is_loopback};
-use crate::oci::settings::{Mirror, RegistrySettings};
+use crate::oci::settings::{Mirror, RegistrySettings, refuse_loopback};
 use crate::oci::sources::Sources;
 
 const MANIFEST_TYPES: [&str; 4] = [
@@ -51,6 +52,7 @@ pub(super) struct Endpoint {
 impl Endpoint {
     pub(super) fn new(
         client: &Client,
+        pins: &Pins,
         image: &Reference,
         mirror: Option<&Mirror>,
         sources: &Sources,
@@ -63,9 +65,14 @@ impl Endpoint {
             None => "the registry".into(),
         };
         let may_be_plain = is_loopback(host) || is_listed(&sources.plain_http, host);
-        Self {
+        let guard = (!sources.this_host).then(|| Guard {
+            pins: pins.clone(),
+            policy: settings.address_policy.unwrap_or(refuse_loopback),
             // The operator chose the mirror, whoever chose the image.
-            peer: Peer { client: client.clone(), name, this_host: sources.this_host || mirror.is_some() },
+            open: settings.open.iter().chain(mirror.map(|mirror| &mirror.host)).cloned().collect(),
+        });
+        Self {
+            peer: Peer { client: client.clone(), name, guard },
             host: host.into(),
             repository: format!("{prefix}{}", image.repository()),
             mirrored: mirror.map(|_| image.registry().into()),

@@ -8,19 +8,21 @@ use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, RequestBuilder, Response, Url};
 use tokio::time::timeout;
 
+use super::guard::{Guard, Pins};
 use super::retry::{Failure, retry_after};
 use crate::Error;
 use crate::error::{At, printable};
-use crate::oci::names::{authority, is_loopback};
+use crate::oci::names::authority;
 
 /// This limits the wait for a connection, a reply, a whole document, or more of a blob.
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 10;
 const MAX_ERROR_BYTES: u64 = 64 << 10;
 
-pub(super) fn client(ca_files: &[PathBuf]) -> Result<Client, Error> {
+pub(super) fn client(ca_files: &[PathBuf], pins: &Pins) -> Result<Client, Error> {
     let failed = |error: reqwest::Error| Error::Image(format!("setting up TLS: {}", root_cause(&error)));
     let mut builder = Client::builder()
+        .dns_resolver(pins.clone())
         .redirect(Policy::none())
         .connect_timeout(TIMEOUT)
         .read_timeout(TIMEOUT)
@@ -38,8 +40,8 @@ pub(super) struct Peer {
     pub client: Client,
     /// Messages call the server by this.
     pub name: String,
-    /// The server may be on this host's loopback, or lead there.
-    pub this_host: bool,
+    /// A pull that may use this host has none.
+    pub guard: Option<Guard>,
 }
 
 impl Peer {
@@ -51,10 +53,7 @@ impl Peer {
     ) -> Result<Response, Failure> {
         let name = &self.name;
         for _ in 0..=MAX_REDIRECTS {
-            if !self.this_host && is_loopback(&authority(&url)) {
-                return Err(Failure::Refused(format!("{name} leads to this host, which can't be used")));
-            }
-            let response = request(url.clone()).send().await.map_err(|error| self.failed(error))?;
+            let response = self.send_once(&url, &request).await?.map_err(|error| self.failed(error))?;
             let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
             let Some(location) = location else { return Ok(response) };
             let next = url.join(&String::from_utf8_lossy(location.as_bytes()));
@@ -63,9 +62,26 @@ impl Peer {
         Err(Failure::Refused(format!("{name} redirects more than {MAX_REDIRECTS} times")))
     }
 
+    /// Every request passes here. The outer error is the guard's.
+    async fn send_once(
+        &self,
+        url: &Url,
+        request: impl Fn(Url) -> RequestBuilder,
+    ) -> Result<reqwest::Result<Response>, Failure> {
+        let Some(guard) = &self.guard else { return Ok(request(url.clone()).send().await) };
+        guard.admit(url).await.map_err(|kind| {
+            Failure::Refused(format!(
+                "{} leads to {kind}, which can't be used; the operator can add {} to registry.open_to_keys",
+                self.name,
+                printable(authority(url))
+            ))
+        })?;
+        Ok(request(url.clone()).send().await.inspect_err(|_| guard.note_failure(url)))
+    }
+
     /// A server with a bad certificate does speak TLS.
     pub(super) async fn speaks_tls(&self, url: Url) -> Result<bool, Failure> {
-        match self.client.get(url).send().await {
+        match self.send_once(&url, |url| self.client.get(url)).await? {
             Ok(_) => Ok(true),
             Err(error) if error.is_connect() && !error.is_timeout() && !is_about_certificate(&error) => {
                 Ok(false)
@@ -135,12 +151,4 @@ fn is_about_certificate(error: &reqwest::Error) -> bool {
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     let deepest = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
     printable(deepest.to_string())
-}
-
-#[test]
-fn a_pull_that_may_not_use_this_host_is_not_led_to_it() {
-    let peer = Peer { client: client(&[]).unwrap(), name: "the token server".into(), this_host: false };
-    let sent = peer.send("http://127.1:1/token".parse().unwrap(), |url| panic!("{url} was requested"));
-    let failure = futures_util::FutureExt::now_or_never(sent).unwrap().unwrap_err();
-    assert!(failure.to_string().contains("leads to this host"));
 }

@@ -6,6 +6,7 @@
 mod credentials;
 mod download;
 mod endpoint;
+mod guard;
 mod http;
 mod retry;
 mod token;
@@ -21,8 +22,9 @@ use tokio::time::{sleep, timeout};
 pub(super) use self::download::BlobRequest;
 use self::download::Download;
 use self::endpoint::Endpoint;
+use self::guard::Pins;
 use self::retry::{Failure, Patience, retry};
-use super::names::{canonical, is_loopback};
+use super::names::{canonical, is_listed, is_loopback};
 use super::settings::RegistrySettings;
 use super::sources::Sources;
 use crate::cache::Cache;
@@ -52,13 +54,15 @@ impl Registry {
             Error::Image(format!("this is not an image reference; give {forms}"))
         })?;
         let name = reference.resolve_registry();
-        if is_loopback(name) && !sources.this_host {
-            return Err(Error::Image("registries on this host can't be used".into()));
+        if is_loopback(name) && !sources.this_host && !is_listed(&settings.open, name) {
+            let mend = format!("the operator can add {name} to registry.open_to_keys");
+            return Err(Error::Image(format!("registries on this host can't be used; {mend}")));
         }
-        let client = http::client(&sources.ca_files)?;
+        let pins = Pins::default();
+        let client = http::client(&sources.ca_files, &pins)?;
         let mirrors = settings.mirrors_of(name).iter().map(Some);
         let origin = (!settings.mirrors_only || is_loopback(name)).then_some(None);
-        let endpoint = |mirror| Endpoint::new(&client, &reference, mirror, sources, settings);
+        let endpoint = |mirror| Endpoint::new(&client, &pins, &reference, mirror, sources, settings);
         let endpoints = mirrors.chain(origin).map(endpoint).collect();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().at("the runtime")?;
         Ok(Self { reference, endpoints, preferred: Cell::new(0), runtime: Some(runtime) })

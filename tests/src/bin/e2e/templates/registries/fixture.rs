@@ -3,7 +3,7 @@
 use std::fs;
 
 use airlock_tests::images::{Layer, Layout, Registry, standalone};
-use airlock_tests::{Cmd, Folder, Home, noise};
+use airlock_tests::{Cmd, Folder, Home, Running, eventually, noise};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
@@ -65,6 +65,37 @@ impl Fixture {
 
     pub fn clear_cache(&self) {
         fs::remove_dir_all(self.home.path().join("cache")).unwrap();
+    }
+}
+
+/// Builds through the E2B API.
+pub struct KeyBuilds {
+    key: String,
+    url: String,
+    _serve: Running,
+}
+
+impl KeyBuilds {
+    pub fn serve(it: &Fixture, address: &str) -> Self {
+        let key = it.with_env(it.home.airlock("key create")).ok();
+        let mut serve = it.with_env(it.home.airlock("serve --allow-emulation --listen").arg(address)).start();
+        Self { key, url: serve.line().replace("export E2B_API_URL=", ""), _serve: serve }
+    }
+
+    fn curl(&self, path: &str) -> Cmd {
+        let Self { key, url, .. } = self;
+        Cmd::new("curl").words(&format!("-sS --fail-with-body --noproxy * -H X-API-Key:{key} {url}{path}"))
+    }
+
+    #[track_caller]
+    pub fn fails(&self, plan: Value, why: &str) {
+        let job = self.curl("/v3/templates").arg("-d").arg(json!({"name": "app"}).to_string()).json();
+        let path = format!("/templates/{}/builds/{}", text(&job["templateID"]), text(&job["buildID"]));
+        self.curl(&format!("/v2{path}")).arg("-d").arg(plan.to_string()).ok();
+        let status = || self.curl(&format!("{path}/status")).json();
+        eventually("the build's end", || matches!(text(&status()["status"]), "error" | "ready"));
+        let reason = status()["reason"].to_string();
+        assert!(reason.contains(why), "{plan}: {reason}");
     }
 }
 

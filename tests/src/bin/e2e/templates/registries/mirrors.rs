@@ -1,10 +1,9 @@
 //! The operator's mirrors and shared logins.
 
 use airlock_tests::images::Registry;
-use airlock_tests::{Cmd, eventually};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::fixture::{Fixture, PULLED, auth, basic, requests_to, text};
+use super::fixture::{Fixture, KeyBuilds, PULLED, auth, basic, requests_to, text};
 use crate::{Test, test};
 
 pub fn tests() -> Vec<Test> {
@@ -69,21 +68,8 @@ fn a_key_pulls_through_mirrors_and_with_only_the_shared_logins() {
     let address = &mirror.address;
     let logins = json!({"a.test": auth("operator"), "b.test": auth("operator"), address: auth("mirror")});
     it.set_docker_config(json!({"auths": logins}));
-    let key = it.with_env(it.home.airlock("key create")).ok();
-    let mut serve = it.with_env(it.home.airlock("serve --listen 127.0.0.1:0")).start();
-    let url = serve.line().replace("export E2B_API_URL=", "");
-    let curl = |path: &str| {
-        Cmd::new("curl").words(&format!("-sS --fail-with-body --noproxy * -H X-API-Key:{key} {url}{path}"))
-    };
-    let fails = |plan: Value, why: &str| {
-        let job = curl("/v3/templates").arg("-d").arg(json!({"name": "app"}).to_string()).json();
-        let path = format!("/templates/{}/builds/{}", text(&job["templateID"]), text(&job["buildID"]));
-        curl(&format!("/v2{path}")).arg("-d").arg(plan.to_string()).ok();
-        let status = || curl(&format!("{path}/status")).json();
-        eventually("the build's end", || matches!(text(&status()["status"]), "error" | "ready"));
-        let reason = status()["reason"].to_string();
-        assert!(reason.contains(why), "{plan}: {reason}");
-    };
+    let key = KeyBuilds::serve(&it, "127.0.0.1:0");
+    let fails = |plan, why: &str| key.fails(plan, why);
     let from = |image: &str| json!({"fromImage": image});
 
     origin.script(json!({"login": basic("operator")}));

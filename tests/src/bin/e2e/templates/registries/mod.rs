@@ -1,5 +1,6 @@
 //! Pulls from registries on loopback that record each request.
 
+mod addresses;
 mod fixture;
 mod mirrors;
 mod pulls;
@@ -7,5 +8,5 @@ mod pulls;
 use crate::Test;
 
 pub fn tests() -> Vec<Test> {
-    pulls::tests().into_iter().chain(mirrors::tests()).collect()
+    pulls::tests().into_iter().chain(mirrors::tests()).chain(addresses::tests()).collect()
 }
