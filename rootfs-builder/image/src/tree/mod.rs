@@ -15,11 +15,15 @@ pub(crate) use self::node::{Extent, Kind, Node, NodeId};
 use self::paths::components;
 pub(crate) use self::paths::{clean, join, resolve};
 use crate::error::printable;
+use crate::memory::Held;
 use crate::{Error, limits};
 
 const NAME_MAX: usize = 255;
 const PATH_MAX: usize = 4096;
 const MAX_SYMLINKS: u32 = 40;
+/// These estimate the memory that a name and a folder's map take, with the tables that writing an image adds.
+const NAME_BYTES: u64 = 400;
+const FOLDER_BYTES: u64 = 512;
 
 /// Takes the contents of files as they stream past.
 pub(crate) trait Store {
@@ -41,13 +45,21 @@ pub(crate) struct Tree {
     cleared: HashSet<NodeId>,
     names: u64,
     metadata_bytes: u64,
+    memory: Held,
 }
 
 impl Tree {
     pub(crate) const ROOT: NodeId = NodeId(0);
 
     pub(crate) fn new() -> Self {
-        Self { nodes: vec![implied_dir()], layer: 0, cleared: HashSet::new(), names: 0, metadata_bytes: 0 }
+        Self {
+            nodes: vec![implied_dir()],
+            layer: 0,
+            cleared: HashSet::new(),
+            names: 0,
+            metadata_bytes: 0,
+            memory: Held::default(),
+        }
     }
 
     pub(crate) fn node(&self, id: NodeId) -> &Node {
@@ -164,6 +176,9 @@ impl Tree {
     pub(crate) fn allocate(&mut self, node: Node) -> Result<NodeId, Error> {
         let target = if let Kind::Symlink(target) = &node.kind { target.len() } else { 0 };
         self.charge(0, target + xattr_bytes(&node.meta))?;
+        if node.is_dir() {
+            self.memory.grow(FOLDER_BYTES)?;
+        }
         self.nodes.push(node);
         Ok(NodeId(self.nodes.len() - 1))
     }
@@ -235,7 +250,9 @@ impl Tree {
         self.names += names;
         self.metadata_bytes += bytes as u64;
         limits::NAMES.check(self.names)?;
-        limits::METADATA.check(self.metadata_bytes)
+        limits::METADATA.check(self.metadata_bytes)?;
+        // An image's table has a second copy of the bytes.
+        self.memory.grow(names * NAME_BYTES + 2 * bytes as u64)
     }
 }
 
