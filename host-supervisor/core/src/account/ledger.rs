@@ -21,6 +21,9 @@ pub trait Meter: Send + Sync {
     fn measure_on_node(&self, _owner: &str, _resource: Resource) -> u64 {
         0
     }
+
+    /// Frees at least `amount` from a cache, or else nothing. The ledger asks before it refuses a request.
+    fn evict(&self, _owner: &str, _resource: Resource, _amount: u64) {}
 }
 
 /// The sums of the allocations.
@@ -100,6 +103,18 @@ impl Ledger {
         self.meters().iter().map(|meter| meter.measure(owner, resource)).sum()
     }
 
+    /// Measures, once caches have given up what would take the result over `max`.
+    fn measure_within(&self, owner: &str, resource: Resource, max: u64) -> u64 {
+        let mut measured = self.measure(owner, resource);
+        for meter in self.meters() {
+            if measured > max {
+                meter.evict(owner, resource, measured - max);
+                measured = self.measure(owner, resource);
+            }
+        }
+        measured
+    }
+
     fn meters(&self) -> Vec<Arc<dyn Meter>> {
         lock(&self.0.meters).iter().filter_map(Weak::upgrade).collect()
     }
@@ -121,6 +136,11 @@ impl Allocation {
 
     /// Changes this to `wanted`, if the owner's quota and the host have room for what that adds.
     pub fn claim_usage(&mut self, home: &Home, config: &Config, wanted: Usage) -> Result<()> {
+        self.poll_usage(home, config, wanted).inspect_err(|_| self.count_refusal())
+    }
+
+    /// Does the same for a caller that waits for room, and so has not been refused.
+    pub(crate) fn poll_usage(&mut self, home: &Home, config: &Config, wanted: Usage) -> Result<()> {
         let host_has_room = check_free(home, &config.limits, self.usage[Resource::Disk] == 0);
         self.change(&config.quota_of(&self.owner), Some(memory_limit(&config.limits)), wanted, host_has_room)
     }
@@ -128,13 +148,17 @@ impl Allocation {
     /// Adds to one resource, if the owner's quota has room.
     pub fn grow(&mut self, config: &Config, resource: Resource, amount: u64) -> Result<()> {
         let wanted = self.usage.with(resource, self.usage[resource].saturating_add(amount));
-        self.change(&config.quota_of(&self.owner), None, wanted, Ok(()))
+        self.change(&config.quota_of(&self.owner), None, wanted, Ok(())).inspect_err(|_| self.count_refusal())
     }
 
     /// Records what is in use, whatever the limits are.
     pub fn set(&mut self, usage: Usage) {
         let ledger = self.ledger.clone();
         self.record(&mut lock(&ledger.0.totals), usage);
+    }
+
+    fn count_refusal(&self) {
+        lock(&self.ledger.0.totals).refusals += 1;
     }
 
     fn change(
@@ -161,15 +185,13 @@ impl Allocation {
             check(own, totals.host.replacing(before, wanted)).and(host_has_room)?;
             self.record(&mut totals, wanted);
             drop(totals);
-            growing().filter(|resource| resource.limit(quota).is_some()).try_for_each(|resource| {
-                resource.check(quota, own[resource] + ledger.measure(&self.owner, resource), wanted[resource])
+            growing().try_for_each(|resource| {
+                let Some(limit) = resource.limit(quota) else { return Ok(()) };
+                let measured = ledger.measure_within(&self.owner, resource, limit - own[resource]);
+                resource.check(quota, own[resource] + measured, wanted[resource])
             })
         };
-        admit().inspect_err(|_| {
-            let mut totals = lock(&ledger.0.totals);
-            totals.refusals += 1;
-            self.record(&mut totals, before);
-        })
+        admit().inspect_err(|_| self.set(before))
     }
 
     fn record(&mut self, totals: &mut Totals, usage: Usage) {

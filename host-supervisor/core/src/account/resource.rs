@@ -137,6 +137,11 @@ impl Usage {
         }
     }
 
+    /// A VM that is no sandbox, such as a build's, takes no sandbox's place.
+    pub(crate) fn of_vm(machine: Machine) -> Self {
+        Self::of(machine, true).with(Sandboxes, 0)
+    }
+
     pub fn with(mut self, resource: Resource, amount: u64) -> Self {
         self[resource] = amount;
         self
@@ -144,6 +149,21 @@ impl Usage {
 
     pub fn times(self, count: u64) -> Self {
         Self(self.0.map(|amount| amount.saturating_mul(count)))
+    }
+
+    pub(crate) fn plus(self, other: Self) -> Self {
+        self.replacing(Self::default(), other)
+    }
+
+    /// Returns what this needs beyond `held`.
+    pub(crate) fn beyond(self, held: Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at].saturating_sub(held.0[at])))
+    }
+
+    pub(crate) fn fits(self, quota: &Quota) -> bool {
+        Resource::ALL
+            .into_iter()
+            .all(|resource| resource.limit(quota).is_none_or(|max| self[resource] <= max))
     }
 
     pub fn replacing(self, old: Self, new: Self) -> Self {

@@ -1,18 +1,26 @@
 //! Counts the pool's spares, and decides which to make and which to end. No I/O happens here.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use airlock_common::config;
+use airlock_common::config::{self, Config};
+use airlock_vmm::Machine;
+
+use crate::account::{Resource, Usage};
 
 /// An agent thaws its workload by itself after ten minutes, which a spare must not live to see.
 const MAX_IDLE: Duration = Duration::from_secs(480);
 
 /// Says what a spare is made from.
 pub trait Spec: Clone {
-    /// Spares with the same key are counted together.
+    fn owner(&self) -> &str;
+    /// An owner's spares with the same key are counted together.
     fn key(&self) -> &Path;
+    fn machine(&self) -> Machine;
+    /// This is false once no more such spares can be made.
+    fn is_available(&self) -> bool;
     /// This is false once the config has changed how such a spare would be made.
     fn is_interchangeable(&self, other: &Self) -> bool;
 }
@@ -24,7 +32,7 @@ pub struct Ready<T> {
     pub memory: u64,
 }
 
-/// The spares of one template and size.
+/// One owner's spares of one template and size.
 struct Group<S, T> {
     spec: S,
     /// The oldest comes first.
@@ -35,9 +43,35 @@ struct Group<S, T> {
     last_wanted: Instant,
     /// The last spare's memory is the estimate for the next.
     expected_memory: u64,
+    /// Of the owners who are short, the one with the earliest turn is refilled.
+    next_turn: Option<Instant>,
 }
 
-pub struct Inventory<S, T>(HashMap<PathBuf, Group<S, T>>);
+impl<S, T> Group<S, T> {
+    fn memory(&self) -> u64 {
+        self.ready.iter().map(|ready| ready.memory).sum()
+    }
+
+    /// It is not replaced until the next miss.
+    fn drop_oldest(&mut self) -> Option<T> {
+        let oldest = self.ready.pop_front()?;
+        self.target = self.target.min(self.ready.len());
+        Some(oldest.spare)
+    }
+}
+
+/// What an owner has of the pool.
+#[derive(Default)]
+struct Share {
+    memory: u64,
+    next_turn: Option<Instant>,
+}
+
+fn group_key(spec: &impl Spec) -> (String, PathBuf) {
+    (spec.owner().into(), spec.key().into())
+}
+
+pub struct Inventory<S, T>(HashMap<(String, PathBuf), Group<S, T>>);
 
 impl<S, T> Default for Inventory<S, T> {
     fn default() -> Self {
@@ -48,13 +82,14 @@ impl<S, T> Default for Inventory<S, T> {
 impl<S: Spec, T> Inventory<S, T> {
     /// Takes the newest spare, so that those which demand doesn't reach grow old.
     pub fn take(&mut self, spec: S, now: Instant) -> Option<T> {
-        let group = self.0.entry(spec.key().into()).or_insert_with(|| Group {
+        let group = self.0.entry(group_key(&spec)).or_insert_with(|| Group {
             spec: spec.clone(),
             ready: VecDeque::new(),
             outdated: Vec::new(),
             target: 0,
             last_wanted: now,
             expected_memory: 0,
+            next_turn: None,
         });
         if !group.spec.is_interchangeable(&spec) {
             group.outdated.extend(group.ready.drain(..).map(|ready| ready.spare));
@@ -80,18 +115,39 @@ impl<S: Spec, T> Inventory<S, T> {
         self.0.values().filter(|group| group.target > 0).map(|group| &group.spec)
     }
 
-    /// Picks the emptiest of the groups that are short, and whose next spare would fit.
+    pub fn count_of(&self, owner: &str) -> usize {
+        self.0.values().filter(|group| group.spec.owner() == owner).map(|group| group.ready.len()).sum()
+    }
+
+    fn shares(&self) -> HashMap<&str, Share> {
+        let mut shares: HashMap<&str, Share> = HashMap::new();
+        for group in self.0.values() {
+            let share = shares.entry(group.spec.owner()).or_default();
+            share.memory += group.memory();
+            share.next_turn = share.next_turn.max(group.next_turn);
+        }
+        shares
+    }
+
+    /// Picks the emptiest group of the owner whose turn it is. Its next spare must fit, or else leave that owner
+    /// with less than another, who then gives way.
     pub fn next_to_make(&self, limits: config::Pool) -> Option<S> {
         let held = self.size().1;
+        let shares = self.shares();
+        let largest = shares.values().map(|share| share.memory).max()?;
         let is_short = |group: &&Group<S, T>| {
-            group.ready.len() < group.target && held + group.expected_memory < limits.memory.0
+            group.ready.len() < group.target
+                && (held + group.expected_memory < limits.memory.0
+                    || shares[group.spec.owner()].memory + group.expected_memory < largest)
         };
-        self.0.values().filter(is_short).min_by_key(|group| group.ready.len()).map(|group| group.spec.clone())
+        let order = |group: &&Group<S, T>| (shares[group.spec.owner()].next_turn, group.ready.len());
+        self.0.values().filter(is_short).min_by_key(order).map(|group| group.spec.clone())
     }
 
     /// Takes in what became of a spec from [`Self::next_to_make`]. A failure stops refills until the next miss.
-    pub fn finish(&mut self, spec: &S, made: Option<Ready<T>>) {
-        let group = self.0.get_mut(spec.key()).expect("no group is removed during a refill");
+    pub fn finish(&mut self, spec: &S, made: Option<Ready<T>>, next_turn: Instant) {
+        let group = self.0.get_mut(&group_key(spec)).expect("no group is removed during a refill");
+        group.next_turn = Some(next_turn);
         let Some(ready) = made else {
             group.target = group.ready.len();
             return;
@@ -105,26 +161,41 @@ impl<S: Spec, T> Inventory<S, T> {
     }
 
     /// Removes the spares that are outdated, too old, or over a limit.
-    pub fn take_surplus(&mut self, limits: config::Pool, now: Instant) -> Vec<T> {
-        let max_idle = limits.idle.0.min(MAX_IDLE);
-        let mut held = self.size().1;
+    pub fn take_surplus(&mut self, config: &Config, now: Instant) -> Vec<T> {
+        let max_idle = config.pool.idle.0.min(MAX_IDLE);
+        let is_wanted = |group: &Group<S, T>| now - group.last_wanted < max_idle && group.spec.is_available();
         let mut surplus = Vec::new();
-        self.0.retain(|_, group| {
+        let mut granted: HashMap<&str, Usage> = HashMap::new();
+        // An owner's quota goes first to what it has wanted last.
+        let mut groups: Vec<_> = self.0.iter_mut().collect();
+        groups.sort_by_key(|(_, group)| Reverse(group.last_wanted));
+        for ((owner, _), group) in groups {
+            let quota = config.quota_of(owner);
+            let granted = granted.entry(owner).or_default();
+            let each = Usage::of(group.spec.machine(), true).with(Resource::Spares, 1);
+            let wanted = if is_wanted(group) { group.target.min(config.pool.spares) } else { 0 };
+            let fits = |count: &usize| granted.plus(each.times(*count as u64)).fits(&quota);
+            group.target = (1..=wanted).take_while(fits).count();
+            *granted = granted.plus(each.times(group.target as u64));
+
             surplus.append(&mut group.outdated);
-            let is_wanted = now - group.last_wanted < max_idle;
-            group.target = if is_wanted { group.target.min(limits.spares) } else { 0 };
-            while let Some(oldest) = group.ready.front() {
-                let is_fresh = now - oldest.started < max_idle;
-                if is_fresh && held <= limits.memory.0 && group.ready.len() <= group.target {
-                    break;
-                }
-                group.target = group.target.min(group.ready.len() - 1);
-                held = held.saturating_sub(oldest.memory);
-                surplus.extend(group.ready.pop_front().map(|ready| ready.spare));
+            while let Some(oldest) = group.ready.front()
+                && (now - oldest.started >= max_idle || group.ready.len() > group.target)
+            {
+                surplus.extend(group.drop_oldest());
             }
-            is_wanted
-        });
+        }
+        self.0.retain(|_, group| is_wanted(group));
+        while self.size().1 > config.pool.memory.0 {
+            surplus.extend(self.drop_from_largest_share());
+        }
         surplus
+    }
+
+    fn drop_from_largest_share(&mut self) -> Option<T> {
+        let owner = self.shares().into_iter().max_by_key(|(_, share)| share.memory)?.0.to_owned();
+        let groups = self.0.values_mut().filter(|group| group.spec.owner() == owner);
+        groups.max_by_key(|group| group.memory())?.drop_oldest()
     }
 
     pub fn take_all(&mut self) -> Vec<T> {
@@ -142,12 +213,24 @@ mod tests {
 
     use super::*;
 
-    /// A template, and the revision of the config.
+    /// A template, and the revision of the config. The template's first letter names its owner.
     type TestSpec = (&'static str, u8);
 
     impl Spec for TestSpec {
         fn key(&self) -> &Path {
             Path::new(self.0)
+        }
+
+        fn owner(&self) -> &str {
+            &self.0[..1]
+        }
+
+        fn machine(&self) -> Machine {
+            Machine::new(0, 0, 0).unwrap()
+        }
+
+        fn is_available(&self) -> bool {
+            true
         }
 
         fn is_interchangeable(&self, other: &Self) -> bool {
@@ -162,6 +245,7 @@ mod tests {
     /// Each spare is a serial number, and holds 10 bytes.
     struct TestPool {
         inventory: Inventory<TestSpec, u32>,
+        config: Config,
         now: Instant,
         made: u32,
         ended: Vec<u32>,
@@ -169,7 +253,9 @@ mod tests {
 
     impl TestPool {
         fn new() -> Self {
-            Self { inventory: Inventory::default(), now: Instant::now(), made: 0, ended: Vec::new() }
+            let quotas = "quota.q.spares = 2\nquota.m.memory = '1G'\nquota.s.sandboxes = 1";
+            let config = Config { pool: LIMITS, ..toml::from_str(quotas).unwrap() };
+            Self { inventory: Inventory::default(), config, now: Instant::now(), made: 0, ended: Vec::new() }
         }
 
         fn take(&mut self, spec: TestSpec) -> Option<u32> {
@@ -178,10 +264,11 @@ mod tests {
 
         fn refill(&mut self) {
             loop {
-                self.ended.extend(self.inventory.take_surplus(LIMITS, self.now));
+                self.ended.extend(self.inventory.take_surplus(&self.config, self.now));
                 let Some(spec) = self.inventory.next_to_make(LIMITS) else { return };
                 self.made += 1;
-                self.inventory.finish(&spec, Some(Ready { spare: self.made, started: self.now, memory: 10 }));
+                let ready = Ready { spare: self.made, started: self.now, memory: 10 };
+                self.inventory.finish(&spec, Some(ready), self.now);
             }
         }
     }
@@ -219,7 +306,7 @@ mod tests {
         pool.take(("a", 0));
         pool.refill();
         assert_eq!(pool.take(("a", 1)), None);
-        pool.inventory.finish(&("a", 0), Some(Ready { spare: 99, started: pool.now, memory: 10 }));
+        pool.inventory.finish(&("a", 0), Some(Ready { spare: 99, started: pool.now, memory: 10 }), pool.now);
         pool.refill();
         assert_eq!(pool.ended, [1, 99]);
     }
@@ -228,10 +315,48 @@ mod tests {
     fn a_failed_refill_is_not_repeated_until_the_next_miss() {
         let mut pool = TestPool::new();
         pool.take(("a", 0));
-        pool.inventory.finish(&("a", 0), None);
+        pool.inventory.finish(&("a", 0), None, pool.now);
         assert_eq!(pool.inventory.next_to_make(LIMITS), None);
         pool.take(("a", 0));
         assert_eq!(pool.inventory.next_to_make(LIMITS), Some(("a", 0)));
+    }
+
+    #[test]
+    fn an_owner_has_no_more_spares_than_its_quota_could_run_and_those_of_its_latest_template() {
+        for (first, second, max) in [("q1", "q2", 2), ("m1", "m2", 2), ("s1", "s2", 1)] {
+            let mut pool = TestPool::new();
+            for template in [first, second] {
+                pool.now += SECOND;
+                (0..3).for_each(|_| _ = pool.take((template, 0)));
+                pool.refill();
+                assert_eq!(pool.inventory.size().0, max);
+            }
+            assert!(pool.take((first, 0)).is_none() && pool.take((second, 0)).is_some());
+        }
+    }
+
+    #[test]
+    fn an_owner_who_has_filled_the_pool_gives_way_and_owners_take_turns() {
+        let mut pool = TestPool::new();
+        for _ in 0..5 {
+            for template in ["a1", "a2", "a3", "a1", "a2", "a3", "b", "b"] {
+                pool.take((template, 0));
+            }
+            pool.refill();
+            assert_eq!(["a", "b"].map(|owner| pool.inventory.count_of(owner)), [2, 2]);
+        }
+
+        let mut pool = TestPool::new();
+        let served = [(); 4].map(|()| {
+            for template in ["a1", "a2", "a3", "b"] {
+                pool.take((template, 0));
+            }
+            pool.now += SECOND;
+            let spec = pool.inventory.next_to_make(LIMITS).unwrap();
+            pool.inventory.finish(&spec, None, pool.now);
+            spec.owner().to_owned()
+        });
+        assert!(served.windows(2).all(|pair| pair[0] != pair[1]), "{served:?}");
     }
 
     proptest! {
@@ -244,11 +369,12 @@ mod tests {
             let mut pool = TestPool::new();
             for (template, revision, seconds, refills) in steps {
                 pool.now += seconds * SECOND;
-                let taken = pool.take((["a", "b", "c"][template], revision));
+                let taken = pool.take((["a1", "a2", "q"][template], revision));
                 pool.ended.extend(taken);
                 if refills {
                     pool.refill();
                     prop_assert!(pool.inventory.size().1 <= LIMITS.memory.0);
+                    prop_assert!(pool.inventory.count_of("q") <= 2);
                     prop_assert!(pool.inventory.0.values().all(|group| group.ready.len() <= LIMITS.spares));
                 }
             }

@@ -4,11 +4,14 @@
 //! pages are mapped, and has its links open. A create that finds one only has to give it an identity. A VM that
 //! has been a sandbox never comes back.
 //!
-//! The pool sizes itself, for each template and size:
+//! The pool sizes itself, for each owner, template and size:
 //!
 //! - Each create that finds no spare raises the target by one, up to `[pool] spares`.
 //! - Each spare that goes unused for `[pool] idle` is ended, and lowers the target by one.
 //! - All spares together hold at most `[pool] memory`, and none is made while the host is short of room.
+//! - A key's spares are at most its quota of `spares`, and no more than the rest of its quota could run. They are not
+//!   taken from that rest, so they never cost it a create.
+//! - Owners take turns at refills. When the pool is full, the owner who holds most of it gives way.
 //!
 //! One background task, [`Pool::maintain`], makes and ends spares one at a time. Spares have no records, so the
 //! next supervisor removes any that it finds. `inventory` has the counting, and `spare` has the VMs.
@@ -30,6 +33,7 @@ use tokio::time::{sleep, timeout};
 
 use self::inventory::{Inventory, Ready};
 pub use self::spare::{Spare, SpareSpec};
+use crate::account::{Meter, Resource};
 use crate::monitor::Monitor;
 
 const MIN_REFILL_DELAY: Duration = Duration::from_millis(20);
@@ -125,15 +129,20 @@ impl Pool {
     async fn maintain_once(&self) -> bool {
         let _maintaining = self.maintaining.lock().await;
         let config = Config::load(&self.home).unwrap_or_default();
-        let surplus = lock(&self.inventory).take_surplus(config.pool, Instant::now());
+        // No create may come in between and raise a target past a limit.
+        let (surplus, wanted) = {
+            let mut inventory = lock(&self.inventory);
+            (inventory.take_surplus(&config, Instant::now()), inventory.next_to_make(config.pool))
+        };
         for spare in surplus {
             spare.end().await;
         }
-        let wanted = lock(&self.inventory).next_to_make(config.pool);
         let Some(spec) = wanted.filter(|_| self.host_has_room(&config)) else { return false };
+        let began = Instant::now();
         let made = self.make_spare(&spec).await;
         let has_made_one = made.is_some();
-        lock(&self.inventory).finish(&spec, made);
+        // An owner whose spares are slow to start lets the others go first for as long again.
+        lock(&self.inventory).finish(&spec, made, Instant::now() + began.elapsed());
         has_made_one
     }
 
@@ -155,5 +164,11 @@ impl Pool {
     fn host_has_room(&self, config: &Config) -> bool {
         procfs::available_memory() / 2 > config.limits.free_memory.0
             && self.home.free_space().is_ok_and(|free| free / 2 > config.limits.free_disk.0)
+    }
+}
+
+impl Meter for Pool {
+    fn measure(&self, owner: &str, resource: Resource) -> u64 {
+        if resource == Resource::Spares { lock(&self.inventory).count_of(owner) as u64 } else { 0 }
     }
 }

@@ -1,7 +1,7 @@
 //! A restored VM that is no sandbox yet, and has run no user's command.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use airlock_common::error::{Context, Result, error};
@@ -15,6 +15,7 @@ use tokio::task::block_in_place;
 use super::inventory::Spec;
 use crate::layout::{DISK_FILE, NAMES_FILE};
 use crate::live_vm::{BOOT_DEADLINE, LiveVm};
+use crate::template::BootSnapshot;
 use crate::{guest, image};
 
 const COMMAND_LIMIT_MS: u64 = 10_000;
@@ -24,7 +25,12 @@ const COMMAND_LIMIT_MS: u64 = 10_000;
 pub struct SpareSpec {
     pub template: String,
     pub vmm: Arc<Vmm>,
-    pub snapshot: PathBuf,
+    /// The owner whose creates want them. They serve no other.
+    pub owner: String,
+    /// The snapshot's folder.
+    pub folder: PathBuf,
+    /// Spares don't keep their snapshot from being evicted.
+    pub snapshot: Weak<BootSnapshot>,
     pub image: String,
     pub machine: Machine,
     /// The template has processes, which must stay frozen until they have a sandbox's identity.
@@ -32,12 +38,24 @@ pub struct SpareSpec {
 }
 
 impl Spec for SpareSpec {
+    fn owner(&self) -> &str {
+        &self.owner
+    }
+
     fn key(&self) -> &Path {
-        &self.snapshot
+        &self.folder
+    }
+
+    fn machine(&self) -> Machine {
+        self.machine
+    }
+
+    fn is_available(&self) -> bool {
+        self.snapshot.strong_count() > 0
     }
 
     fn is_interchangeable(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.vmm, &other.vmm)
+        Arc::ptr_eq(&self.vmm, &other.vmm) && self.snapshot.ptr_eq(&other.snapshot)
     }
 }
 
@@ -55,6 +73,7 @@ impl Spare {
         spec: &SpareSpec,
         cancelled: impl Future<Output = ()>,
     ) -> Result<Self> {
+        let snapshot = spec.snapshot.upgrade().ok_or_else(|| error!(Refused, "its snapshot was evicted"))?;
         let folder = home.entry(Folder::Spares, &ids::new());
 
         let starting = async {
@@ -62,15 +81,16 @@ impl Spare {
             // The disk is synced now, so that the create has little left to sync.
             let copy = || {
                 std::fs::create_dir(&folder)
-                    .and_then(|()| files::clone(&spec.snapshot.join(DISK_FILE), &disk)?.sync_all())
+                    .and_then(|()| files::clone(&snapshot.folder.join(DISK_FILE), &disk)?.sync_all())
             };
             block_in_place(copy).context("copying the disk")?;
             let image = image::root(home, &spec.image);
-            let source = Source::Snapshot(spec.snapshot.clone());
+            let source = Source::Snapshot(snapshot.folder.clone());
             let launch = Launch { machine: spec.machine, image, disk, source, mode: StartMode::Background };
             Vm::start(home, &spec.vmm, &launch).await
         };
         let vm = starting.await.inspect_err(|_| files::discard(&folder))?;
+        drop(snapshot);
         let mut spare = Self { live: LiveVm::new(vm), folder };
         let warming = async {
             spare.warm_up(gateway, spec).await?;

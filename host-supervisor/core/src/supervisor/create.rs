@@ -20,7 +20,7 @@ use crate::layout::NAMES_FILE;
 use crate::pool::SpareSpec;
 use crate::records::{SandboxRecord, Setup, TimeoutPolicy, check_env, check_env_over};
 use crate::sandbox::Sandbox;
-use crate::template::BuildRequest;
+use crate::template::{BuildRequest, Payer};
 
 pub struct CreateRequest {
     pub owner: String,
@@ -82,19 +82,23 @@ impl Supervisor {
             let vmm = self.launcher.vmm(choice, &config, progress).await?;
             let wanted =
                 BuildRequest { backend: choice, docker_config, ..BuildRequest::of_image(&owner, &template) };
-            let template = self.templates.get_or_build(&config, &vmm, wanted, progress).await?;
+            let template = self.templates.get_or_build(&config, &vmm, wanted, size, progress).await?;
             check_env_over(&[&template.config.env], &env)?;
             let machine = size.or(template.size).machine()?;
             let mut allocation = self.ledger.allocation(&owner);
             allocation.claim(&self.home, &config, machine)?;
             let _working = self.begin_work().await?;
             self.launcher.fetch_image(&template.image).await?;
-            let snapshot = self.templates.boot_snapshot(&vmm, &template, machine, progress).await?;
+            let payer = Payer { owner: &owner, reserved: Some(machine) };
+            let boot = self.templates.boot_snapshot(&vmm, &template, machine, payer, progress).await?;
+            let snapshot = &boot.folder;
 
             let spec = SpareSpec {
                 template: template.name.clone(),
                 vmm: vmm.clone(),
-                snapshot: snapshot.clone(),
+                owner: owner.clone(),
+                folder: snapshot.clone(),
+                snapshot: Arc::downgrade(&boot),
                 image: template.image.clone(),
                 is_frozen: template.warm.is_some(),
                 machine,
@@ -125,7 +129,7 @@ impl Supervisor {
                 expires_ms,
                 timeout_policy,
                 notes,
-                ..new_record(owner, setup)
+                ..new_record(owner.clone(), setup)
             };
             let names = names::read(&snapshot.join(NAMES_FILE));
             let from_pool = match self.pool.take(spec) {
@@ -136,12 +140,15 @@ impl Supervisor {
             let started = match from_pool {
                 Some(started) => started,
                 None => {
-                    let plan = StartPlan::from_memory(vmm.clone(), &snapshot);
-                    match self.start(&record, &snapshot, &names, &plan).await {
-                        Err(_) if self.templates.discard_boot_if_damaged(&snapshot) => {
-                            self.templates.boot_snapshot(&vmm, &template, machine, progress).await?;
+                    let plan = StartPlan::from_memory(vmm.clone(), snapshot);
+                    match self.start(&record, snapshot, &names, &plan).await {
+                        Err(_) if self.templates.discard_boot_if_damaged(snapshot) => {
+                            let _held = self
+                                .templates
+                                .boot_snapshot(&vmm, &template, machine, payer, progress)
+                                .await?;
                             let names = names::read(&snapshot.join(NAMES_FILE));
-                            self.start(&record, &snapshot, &names, &plan).await?
+                            self.start(&record, snapshot, &names, &plan).await?
                         }
                         started => started?,
                     }

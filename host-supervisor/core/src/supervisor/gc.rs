@@ -38,8 +38,10 @@ impl Supervisor {
         let mut images: HashSet<String> = templates.iter().map(|template| template.image.clone()).collect();
         images.extend(template::debian_images(home));
         let mut vmms = self.launcher.vmms_in_use().await;
+        let mut sizes_in_use = Vec::new();
         // Sandboxes come first: one that is checkpointed and removed meanwhile is then seen in its checkpoint.
         for view in self.list().iter().map(Sandbox::view) {
+            sizes_in_use.push((view.record.setup.image.clone(), view.record.setup.machine));
             images.insert(view.record.setup.image);
             vmms.extend(view.vmm.map(|(_, build)| build));
             if let State::Paused { saved, .. } = view.record.state {
@@ -57,7 +59,7 @@ impl Supervisor {
                 .filter(|id| !images.contains(id))
                 .map(|id| home.entry(Folder::Images, &id));
             let garbage: Vec<PathBuf> = unused_images
-                .chain(self.templates.stale_boots(&images, &templates))
+                .chain(self.templates.take_stale_boots(&images, &templates, &sizes_in_use))
                 .chain(self.snapshots.idle_copies())
                 .chain(airlock_vmm::unused_binaries(home, &vmms))
                 .collect();

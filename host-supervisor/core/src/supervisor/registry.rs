@@ -127,6 +127,7 @@ impl Supervisor {
             fence,
             for_sandboxes,
         });
+        supervisor.ledger.add_meter(&supervisor.pool);
         supervisor.recover().await?;
         tokio::spawn(supervisor.history.clone().maintain());
         tokio::spawn(supervisor.pool.clone().maintain());

@@ -1,23 +1,27 @@
 //! Boots an image once and snapshots it, so that every create is a restore.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use airlock_common::config::Config;
 use airlock_common::error::{Context, Error, Result};
 use airlock_common::home::Folder;
 use airlock_common::locks::KeyedLocks;
 use airlock_common::progress::Progress;
-use airlock_common::{checksums, files, ids, units};
+use airlock_common::{checksums, files, units};
 use airlock_egress::names;
 use airlock_protocol::guest::{Command, QuiesceRequest, work};
-use airlock_vmm::{MEMORY_FILE, Machine, Vmm};
+use airlock_vmm::{MEMORY_FILE, Machine, Size, Vmm};
 use sha2::{Digest, Sha256};
 use tokio::task::block_in_place;
 
-use super::build_vm::BuildVms;
+use super::boot_cache::{BootCache, BootSnapshot, Note};
+use super::build_vm::{BuildVms, Payer};
 use super::warm;
+use crate::account::Resource;
 use crate::layout::{DISK_FILE, NAMES_FILE};
 use crate::live_vm::{BOOT_DEADLINE, LiveVm};
 use crate::records::{TemplateRecord, apply_config};
@@ -30,6 +34,7 @@ const WARM_UP_DEADLINE: Duration = Duration::from_secs(30);
 /// Java reads neither the system's bundle nor a variable.
 const TRUST_IN_JAVA: &str = include_str!("trust_in_java.sh");
 const KEYTOOL_DEADLINE: Duration = Duration::from_secs(300);
+const SAVING: &str = "saving the template's snapshot";
 
 /// This file tells `gc` what a boot snapshot is good for.
 const PURPOSE_FILE: &str = "purpose";
@@ -54,55 +59,81 @@ fn subject(template: &TemplateRecord) -> String {
 
 pub struct BootSnapshots {
     vms: BuildVms,
+    cache: Arc<BootCache>,
     /// Two creates at once boot a template once.
     booting: KeyedLocks,
 }
 
 impl BootSnapshots {
     pub fn new(vms: BuildVms) -> Self {
-        Self { vms, booting: KeyedLocks::default() }
+        let cache = Arc::new(BootCache::load(vms.home.clone()));
+        vms.ledger.add_meter(&cache);
+        Self { vms, cache, booting: KeyedLocks::default() }
     }
 
     fn purpose(&self, subject: &str) -> String {
         format!("{subject} {}", self.vms.launcher.agent_version())
     }
 
-    /// Returns those that no create would use: those of another agent, and those of neither one of `images`
-    /// nor a warm one of `templates`.
-    pub fn stale(&self, images: &HashSet<String>, templates: &[TemplateRecord]) -> Vec<PathBuf> {
-        let subjects = images.iter().cloned().chain(templates.iter().map(subject));
-        let wanted: HashSet<String> = subjects.map(|subject| self.purpose(&subject)).collect();
-        let is_stale = |folder: &PathBuf| {
-            !wanted.contains(&std::fs::read_to_string(folder.join(PURPOSE_FILE)).unwrap_or_default())
+    /// Returns the folders of those that `gc` removes, which no longer count. It keeps this agent's snapshots of
+    /// each template's own size, and of the sizes that sandboxes of its image have.
+    pub fn take_stale(
+        &self,
+        images: &HashSet<String>,
+        templates: &[TemplateRecord],
+        sizes_in_use: &[(String, Machine)],
+    ) -> Vec<PathBuf> {
+        let named: HashSet<&String> = templates.iter().map(|template| &template.image).collect();
+        // A built-in template's image may have no record yet.
+        let unnamed = images.iter().filter(|image| !named.contains(image));
+        let unnamed = unnamed.map(|image| (image.clone(), image, Size::default()));
+        let all = templates.iter().map(|template| (subject(template), &template.image, template.size));
+        let mut wanted: HashMap<String, Vec<Machine>> = HashMap::new();
+        for (subject, image, size) in all.chain(unnamed) {
+            let in_use = sizes_in_use.iter().filter(|(used, _)| used == image).map(|&(_, machine)| machine);
+            let machines = wanted.entry(self.purpose(&subject)).or_insert_with(|| in_use.collect());
+            machines.extend(size.machine());
+        }
+        let is_wanted = |folder: &PathBuf| {
+            let purpose = std::fs::read_to_string(folder.join(PURPOSE_FILE)).unwrap_or_default();
+            let has_size =
+                |machines: &Vec<_>| Note::read(folder).is_none_or(|note| machines.contains(&note.machine));
+            wanted.get(&purpose).is_some_and(has_size)
         };
         let home = &self.vms.home;
-        home.ids(Folder::Boots).iter().map(|id| home.entry(Folder::Boots, id)).filter(is_stale).collect()
+        let folders = home.ids(Folder::Boots).into_iter().map(|id| home.entry(Folder::Boots, &id));
+        let (kept, stale): (Vec<_>, Vec<_>) = folders.partition(is_wanted);
+        self.cache.retain(&kept.into_iter().collect());
+        stale
     }
 
-    /// Returns the folder of the snapshot that sandboxes of this template and size start from.
+    /// Returns the snapshot that sandboxes of this template and size start from. If it has to be made, `payer` is
+    /// charged for the VM and for the files.
     pub async fn get_or_boot(
         &self,
         vmm: &Vmm,
         template: &TemplateRecord,
         machine: Machine,
+        payer: Payer<'_>,
         progress: &Progress,
-    ) -> Result<PathBuf> {
+    ) -> Result<Arc<BootSnapshot>> {
         // The key covers all that the snapshot bakes in.
         let agent = self.vms.launcher.agent_version();
         let ca_certificate = self.vms.gateway.ca_certificate();
         let key = hash(serde_json::json!([subject(template), machine, vmm.build, agent, ca_certificate]));
         let folder = self.vms.home.entry(Folder::Boots, &key);
-        if check(&folder, machine).is_err() {
-            let _booting = self.booting.lock(&key, || {}).await;
-            if let Err(damage) = check(&folder, machine) {
-                self.discard(&folder, &damage);
-                progress.report(
-                    "booting the template once at this size; later sandboxes start from its snapshot",
-                );
-                self.boot(vmm, template, machine, progress, &folder).await?;
-            }
+        if let Some(snapshot) = self.cache.get(&folder).filter(|_| check(&folder, machine).is_ok()) {
+            return Ok(snapshot);
         }
-        Ok(folder)
+        let _booting = self.booting.lock(&key, || {}).await;
+        // It is held first, so that it can't be evicted between the check and its use.
+        let held = self.cache.get(&folder);
+        match check(&folder, machine) {
+            Ok(()) => return Ok(held.unwrap_or_else(|| self.cache.add(&folder))),
+            Err(damage) => self.discard(&folder, &damage),
+        }
+        progress.report("booting the template once at this size; later sandboxes start from its snapshot");
+        self.boot(vmm, template, machine, payer, progress, &folder).await
     }
 
     /// Reads all of a snapshot that a create has failed on. If it is damaged, it is removed, and this returns true.
@@ -113,10 +144,8 @@ impl BootSnapshots {
     }
 
     fn discard(&self, folder: &Path, damage: &Error) {
-        let renamed = self.vms.home.entry(Folder::Scratch, &ids::new());
-        if std::fs::rename(folder, &renamed).is_ok() {
+        if self.cache.remove(folder) {
             tracing::warn!("a template's snapshot will be made again: {damage}");
-            block_in_place(|| files::discard(&renamed));
         }
     }
 
@@ -125,15 +154,17 @@ impl BootSnapshots {
         vmm: &Vmm,
         template: &TemplateRecord,
         machine: Machine,
+        payer: Payer<'_>,
         progress: &Progress,
         destination: &Path,
-    ) -> Result<()> {
+    ) -> Result<Arc<BootSnapshot>> {
         let home = &self.vms.home;
         let failing = "the template did not boot";
         let out = home.scratch()?;
         let kernel = home.entry(Folder::Images, &template.image);
         let root = image::root(home, &template.image);
-        let mut vm = self.vms.boot(vmm, &kernel, root, machine, Some(template)).await.context(failing)?;
+        let mut vm =
+            self.vms.boot(vmm, &kernel, root, machine, Some(template), payer).await.context(failing)?;
         let saving = async {
             vm.live.vm.while_alive(load_programs(&vm.live, template)).await.context(failing)?;
             if let Some(warm) = &template.warm {
@@ -155,12 +186,22 @@ impl BootSnapshots {
                 checksums::write(&out.path().join(DISK_FILE), None)?;
                 names::write(&out.path().join(NAMES_FILE), &names::read(&folder.join(NAMES_FILE)))?;
                 std::fs::write(out.path().join(PURPOSE_FILE), self.purpose(&subject(template)))?;
-                files::commit(out.path(), destination)
+                Note { owner: payer.owner.into(), subject: subject(template), machine }.write(out.path())
             };
-            block_in_place(save).context("saving the template's snapshot")
+            block_in_place(save).context(SAVING)
         };
         let saved = saving.await;
-        vm.end(saved).await
+        vm.end(saved).await?;
+        block_in_place(|| self.commit(out.path(), destination, payer.owner)).context(SAVING)
+    }
+
+    /// Only now is its size known. Until here, the room for its VM has covered it.
+    fn commit(&self, folder: &Path, destination: &Path, owner: &str) -> Result<Arc<BootSnapshot>> {
+        let config = Config::load(&self.vms.home)?;
+        let _room =
+            self.vms.ledger.reserve(&config, owner, Resource::Storage, files::size_on_disk(folder))?;
+        files::commit(folder, destination).context("moving its files")?;
+        Ok(self.cache.add(destination))
     }
 }
 

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use airlock_common::config::Config;
-use airlock_common::error::{Context, Result, error};
+use airlock_common::error::{Context, Error, Result, error};
 use airlock_common::home::Home;
+use airlock_common::ids;
 use airlock_common::locks::KeyedLocks;
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
-use airlock_common::{OPERATOR, ids};
 use airlock_egress::{Egress, Gateway, Rules};
 use airlock_image::create_disk;
 use airlock_protocol::guest::WakeRequest;
@@ -18,7 +18,7 @@ use airlock_vmm::{Launch, Machine, StartMode, Vm, Vmm};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
 
-use crate::account::{Allocation, Ledger};
+use crate::account::{Allocation, Ledger, Usage};
 use crate::guest;
 use crate::launcher::Launcher;
 use crate::layout::{DISK_FILE, NAMES_FILE};
@@ -34,6 +34,18 @@ pub struct BuildVms {
     pub gateway: Arc<Gateway>,
     /// Steps take turns at a cache mount whose sharing is `locked`.
     pub cache_locks: Arc<KeyedLocks>,
+}
+
+/// Says whose account a VM goes to.
+#[derive(Clone, Copy)]
+pub struct Payer<'a> {
+    pub owner: &'a str,
+    /// The create or the build already holds room for a VM of this size, so only what goes beyond it is charged.
+    pub reserved: Option<Machine>,
+}
+
+pub fn build_stopped() -> Error {
+    crate::image::from_builder(airlock_image::Error::Stopped)
 }
 
 pub struct BuildVm {
@@ -55,9 +67,11 @@ impl BuildVms {
         root: PathBuf,
         machine: Machine,
         template: Option<&TemplateRecord>,
+        payer: Payer<'_>,
     ) -> Result<BuildVm> {
-        let mut allocation = self.ledger.allocation(OPERATOR);
-        allocation.claim(&self.home, &Config::load(&self.home)?, machine)?;
+        let mut allocation = self.ledger.node_allocation(payer.owner);
+        let unpaid = Usage::of_vm(machine).beyond(payer.reserved.map(Usage::of_vm).unwrap_or_default());
+        allocation.claim_usage(&self.home, &Config::load(&self.home)?, unpaid)?;
         let folder = self.home.scratch()?;
         let disk = folder.path().join(DISK_FILE);
         let source = block_in_place(|| {
@@ -112,7 +126,7 @@ impl BuildVm {
         tokio::select! {
             outcome = work => outcome.map(Some),
             cause = self.live.vm.exited() => Err(error!(Unavailable, "{cause}")),
-            () = progress.cancelled() => Err(error!(Refused, "the build was stopped")),
+            () = progress.cancelled() => Err(build_stopped()),
             () = tokio::time::sleep(limit) => Ok(None),
         }
     }

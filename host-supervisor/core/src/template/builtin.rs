@@ -41,6 +41,14 @@ impl BuiltIn {
         }
     }
 
+    pub fn size(self) -> Size {
+        match self {
+            Self::Base => Size::default(),
+            Self::Interpreter => Size { memory_bytes: GIB, ..Size::default() },
+            Self::Docker => Size { memory_bytes: 2 * GIB, disk_bytes: 32 * GIB, ..Size::default() },
+        }
+    }
+
     pub fn recipe(self) -> String {
         match self {
             Self::Base => BASE_RECIPE.into(),
@@ -80,6 +88,7 @@ impl BuiltIn {
             name: self.name().into(),
             image,
             created_ms: units::now_ms(),
+            size: self.size(),
             ..TemplateRecord::default()
         };
         let warm = |start: &str, ready: &str, restarts| {
@@ -93,13 +102,10 @@ impl BuiltIn {
         };
         match self {
             Self::Base => plain,
-            Self::Interpreter => TemplateRecord {
-                size: Size { memory_bytes: GIB, ..Size::default() },
-                warm: warm(START_INTERPRETER, INTERPRETER_IS_READY, false),
-                ..plain
-            },
+            Self::Interpreter => {
+                TemplateRecord { warm: warm(START_INTERPRETER, INTERPRETER_IS_READY, false), ..plain }
+            }
             Self::Docker => TemplateRecord {
-                size: Size { memory_bytes: 2 * GIB, disk_bytes: 32 * GIB, ..Size::default() },
                 warm: warm("exec dockerd --log-level warn", DOCKER_IS_READY, true),
                 startup: Startup { init: false, ready: DOCKER_IS_READY.into() },
                 ..plain

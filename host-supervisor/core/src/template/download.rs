@@ -3,13 +3,13 @@
 use std::io::Write;
 use std::time::{Duration, SystemTime};
 
-use airlock_common::error::{Context, Result, error};
+use airlock_common::error::{Context, Result};
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_egress::Egress;
 use tokio::task::block_in_place;
 
-use super::build_vm::BuildVms;
+use super::build_vm::{BuildVms, build_stopped};
 use super::request::BuildRequest;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -28,7 +28,7 @@ pub async fn download(
     let limit = request.timeout.unwrap_or(DEFAULT_TIMEOUT);
     let outcome = tokio::select! {
         outcome = airlock_egress::download(&egress, url, &mut write) => outcome,
-        () = progress.cancelled() => Err(error!(Refused, "the build was stopped")),
+        () = progress.cancelled() => Err(build_stopped()),
         () = tokio::time::sleep(limit) => {
             let limit = humantime::format_duration(limit);
             Err(Refusal::BuildTimedOut(format!("the download did not end within {limit}")).into_error())

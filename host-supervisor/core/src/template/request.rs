@@ -7,8 +7,9 @@ use std::time::Duration;
 use airlock_common::config::BackendChoice;
 use airlock_egress::Rules;
 use airlock_image::{Dockerfile, Inputs};
-use airlock_vmm::Size;
+use airlock_vmm::{Machine, Size};
 
+use super::build_vm::Payer;
 use super::sdk::SdkBuild;
 
 pub enum Source {
@@ -26,8 +27,8 @@ pub struct BuildRequest {
     pub backend: Option<BackendChoice>,
     /// The size of its steps' VMs, and its sandboxes' default.
     pub size: Size,
-    /// If set, its steps keep their own larger disk.
-    pub disk_is_minimum: bool,
+    /// The caller holds room in the owner's account for a VM of this size, which the steps then get instead.
+    pub reserved: Option<Machine>,
     /// The rules for its steps and its start command.
     pub egress: Rules,
     pub sdk: Option<SdkBuild>,
@@ -41,6 +42,10 @@ pub struct BuildRequest {
 }
 
 impl BuildRequest {
+    pub(super) fn payer(&self) -> Payer<'_> {
+        Payer { owner: &self.owner, reserved: self.reserved }
+    }
+
     /// Asks for an image as it is, with no steps.
     pub fn of_image(owner: &str, reference: &str) -> Self {
         Self {
@@ -51,7 +56,7 @@ impl BuildRequest {
             kernel: None,
             backend: None,
             size: Size::default(),
-            disk_is_minimum: false,
+            reserved: None,
             egress: Rules::default(),
             sdk: None,
             build_secrets: BTreeMap::new(),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use airlock_common::units;
 use airlock_image::Dockerfile;
+use airlock_vmm::Size;
 
 use crate::records::{TemplateRecord, WarmStart};
 
@@ -13,6 +14,11 @@ const READY_TIMEOUT: Duration = Duration::from_secs(600);
 /// Returns the arguments that run a script as `bash -l -c` does, or as `sh -c` does in an image with no bash.
 pub fn in_login_shell(script: &str) -> Vec<String> {
     ["/bin/sh", "-c", LOGIN_SHELL, script].map(String::from).into()
+}
+
+/// The disk that an SDK asks for is a minimum.
+pub fn inherited_size(own: Size, parent: Size) -> Size {
+    Size { disk_bytes: own.disk_bytes.max(parent.disk_bytes), ..own.or(parent) }
 }
 
 #[derive(Default)]
@@ -54,9 +60,7 @@ impl SdkBuild {
             }),
         };
         if let Some(parent) = parent {
-            // The disk that an SDK asks for is a minimum.
-            template.size.disk_bytes = template.size.disk_bytes.max(parent.size.disk_bytes);
-            template.size = template.size.or(parent.size);
+            template.size = inherited_size(template.size, parent.size);
             template.startup = parent.startup.clone();
         }
         template.build_env = Some(template.config.env.clone());

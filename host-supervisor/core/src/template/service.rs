@@ -15,16 +15,19 @@ use airlock_common::refusal::Refusal;
 use airlock_common::task::{BoxFuture, blocking};
 use airlock_common::{OPERATOR, ids, units};
 use airlock_image::Tally;
-use airlock_vmm::{Machine, Vmm};
+use airlock_vmm::{Machine, Size, Vmm};
 use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard};
 
 use super::boot::BootSnapshots;
+use super::boot_cache::BootSnapshot;
 use super::build::ImageBuild;
-use super::build_vm::BuildVms;
+use super::build_vm::{BuildVms, Payer};
+use super::builder_memory;
 use super::builtin::{BuiltIn, is_reserved};
 use super::catalog::Catalog;
 use super::debian::DebianBuilder;
 use super::request::BuildRequest;
+use crate::account::{self, Usage};
 use crate::records::TemplateRecord;
 use crate::remote::RemoteStorage;
 use crate::store::Store;
@@ -89,12 +92,14 @@ impl Templates {
         self.build_locked(request, true, progress).await
     }
 
-    /// Finds the template that `wanted` names. Built-in ones and images are built on their first use.
+    /// Finds the template that `wanted` names. Built-in ones and images are built on their first use. `size` is
+    /// what the create asks for.
     pub(crate) async fn get_or_build(
         &self,
         config: &Config,
         vmm: &Arc<Vmm>,
         wanted: BuildRequest,
+        size: Size,
         progress: &Progress,
     ) -> Result<TemplateRecord> {
         let BuildRequest { owner, name, .. } = &wanted;
@@ -102,6 +107,8 @@ impl Templates {
             return Ok(template);
         }
         if let Some(built_in) = BuiltIn::named(name) {
+            // The operator pays for the build, so none is made for a key that could not run the result.
+            account::check_fits(config, owner, Usage::of(size.or(built_in.size()).machine()?, true))?;
             let _building = self.builds.read().await;
             self.vms.launcher.check_open()?;
             // Others may be waiting for it, so it goes on when this client leaves.
@@ -152,6 +159,7 @@ impl Templates {
             let progress = self.until_stopped(progress.clone());
             self.vms.launcher.check_open()?;
 
+            let reserved = request.reserved;
             let image = ImageBuild {
                 catalog: self.catalog.clone(),
                 vms: self.vms.clone(),
@@ -164,9 +172,11 @@ impl Templates {
                 steps: Default::default(),
                 failure: Default::default(),
             };
-            let (template, tally) = blocking(move || image.build()).await?;
+            let (template, tally) =
+                blocking(move || builder_memory::charged(&image, || image.build())).await?;
             if boot {
-                self.boots.get_or_boot(&vmm, &template, template.size.machine()?, &progress).await?;
+                let payer = Payer { owner: &template.owner, reserved };
+                self.boots.get_or_boot(&vmm, &template, template.size.machine()?, payer, &progress).await?;
             }
             let _upload = match self.storage.as_ref().filter(|_| template.owner != OPERATOR) {
                 Some(storage) => {
@@ -221,23 +231,29 @@ impl Templates {
         self.store.delete(template).await
     }
 
-    /// Returns the folder of the snapshot that sandboxes of this template and size start from.
+    /// Returns the snapshot that sandboxes of this template and size start from.
     pub(crate) async fn boot_snapshot(
         &self,
         vmm: &Vmm,
         template: &TemplateRecord,
         machine: Machine,
+        payer: Payer<'_>,
         progress: &Progress,
-    ) -> Result<PathBuf> {
-        self.boots.get_or_boot(vmm, template, machine, progress).await
+    ) -> Result<Arc<BootSnapshot>> {
+        self.boots.get_or_boot(vmm, template, machine, payer, progress).await
     }
 
     pub(crate) fn discard_boot_if_damaged(&self, folder: &std::path::Path) -> bool {
         self.boots.discard_if_damaged(folder)
     }
 
-    pub(crate) fn stale_boots(&self, images: &HashSet<String>, templates: &[TemplateRecord]) -> Vec<PathBuf> {
-        self.boots.stale(images, templates)
+    pub(crate) fn take_stale_boots(
+        &self,
+        images: &HashSet<String>,
+        templates: &[TemplateRecord],
+        sizes_in_use: &[(String, Machine)],
+    ) -> Vec<PathBuf> {
+        self.boots.take_stale(images, templates, sizes_in_use)
     }
 
     /// Ends every build. None starts while the result is held.

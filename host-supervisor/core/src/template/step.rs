@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use airlock_common::config::Config;
-use airlock_common::error::{Context, Result, error};
+use airlock_common::error::{Context, Result};
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_common::units::GIB;
@@ -16,7 +16,7 @@ use airlock_vmm::{Machine, Size, Vmm};
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::block_in_place;
 
-use super::build_vm::BuildVms;
+use super::build_vm::{BuildVms, build_stopped};
 use super::cache::cache_folder;
 use super::cache_mounts::CacheMounts;
 use super::output::Output;
@@ -29,7 +29,7 @@ use crate::guest;
 const DEFAULT_STEP_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Compilers and package managers want more than most sandboxes do.
-fn step_size() -> Size {
+pub fn step_size() -> Size {
     let cpus = airlock_common::procfs::cpus().min(4) as u32;
     Size { cpus, memory_bytes: 2 * GIB, disk_bytes: 64 * GIB }
 }
@@ -102,18 +102,15 @@ impl Steps {
             }
             idle.vm.end(Ok(())).await?;
         }
-        let booted = StepVm::boot(step.vms, step.vmm, step.kernel, root, step.machine()?).await;
+        let booted =
+            StepVm::boot(step.vms, step.vmm, step.kernel, root, step.machine()?, step.request.payer()).await;
         booted.context("the step's VM did not boot")
     }
 }
 
 impl Step<'_> {
     fn machine(&self) -> Result<Machine> {
-        let mut machine = self.request.size.or(step_size()).machine()?;
-        if self.request.disk_is_minimum {
-            machine.disk_bytes = machine.disk_bytes.max(step_size().disk_bytes);
-        }
-        Ok(machine)
+        self.request.reserved.map_or_else(|| self.request.size.or(step_size()).machine(), Ok)
     }
 
     async fn lock_caches(&self, store: &CacheMounts) -> Result<Vec<OwnedMutexGuard<()>>> {
@@ -127,7 +124,7 @@ impl Step<'_> {
                 || self.progress.report(format!("  waiting for another build to release the cache {id:?}"));
             tokio::select! {
                 lock = self.vms.cache_locks.lock(&key, on_wait) => locks.push(lock),
-                () = self.progress.cancelled() => return Err(error!(Refused, "the build was stopped")),
+                () = self.progress.cancelled() => return Err(build_stopped()),
             }
         }
         Ok(locks)

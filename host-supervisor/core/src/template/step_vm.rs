@@ -14,7 +14,7 @@ use airlock_protocol::guest::{BeginStep, Empty, Request, WakeRequest, reply, req
 use airlock_vmm::{Machine, Vmm};
 use tokio::task::JoinHandle;
 
-use super::build_vm::{BuildVm, BuildVms};
+use super::build_vm::{BuildVm, BuildVms, Payer};
 use super::step_mounts::StepDrive;
 use crate::guest::{self, Guest};
 use crate::layout::DISK_FILE;
@@ -70,9 +70,10 @@ impl StepVm {
         kernel: &Path,
         root: &PaddedRoot<'_>,
         machine: Machine,
+        payer: Payer<'_>,
     ) -> Result<Self> {
         let image_inode = root.inode()?;
-        let vm = vms.boot(vmm, kernel, root.path.into(), machine, None).await?;
+        let vm = vms.boot(vmm, kernel, root.path.into(), machine, None, payer).await?;
         Ok(Self { vm, image_inode, drive_bytes: machine.disk_bytes, clearing: None })
     }
 

@@ -10,16 +10,17 @@ use airlock_common::progress::Progress;
 use airlock_common::task::{spawn_detached, spawn_uncancellable};
 use airlock_egress::Rules;
 use airlock_image::{Dockerfile, Inputs};
-use airlock_vmm::Size;
+use airlock_vmm::{Machine, Size};
 
 use super::build_jobs::BuildJob;
 use super::scope::Tenant;
-use crate::account::{self, Resource, Usage};
 use crate::records::TemplateRecord;
-use crate::template::{BuildRequest, SdkBuild, Source};
+use crate::template::{BuildRequest, SdkBuild, Source, build_stopped};
 
 /// Builds may also reach what the operator lists in this profile, since `*` covers no private mirror.
 const BUILDS_PROFILE: &str = "e2b-builds";
+/// A step may bring a script of ours with it.
+const STEP_BYTES: usize = 8 << 10;
 
 /// Puts the files that the recipe copies into an empty folder. It may block.
 type FillContext = Box<dyn FnOnce(&Path) -> Result<()> + Send>;
@@ -34,19 +35,23 @@ pub struct BuildSpec {
     pub backend: BackendChoice,
     pub start: String,
     pub ready: String,
+    /// The length of the request that this was read from.
+    pub request_bytes: usize,
+}
+
+impl BuildSpec {
+    /// Estimates the memory that this holds. The request's text is in two recipes and in `fill_context`.
+    fn bytes(&self) -> usize {
+        let steps: usize = self.recipe.recipe.stages.iter().map(|stage| stage.steps.len()).sum();
+        4 * self.request_bytes + steps * STEP_BYTES
+    }
 }
 
 impl Tenant {
     /// Registers a build of `name`, which waits to be started.
     pub fn add_build(&self, name: &str, aliases: BTreeSet<String>, size: Size) -> Result<Arc<BuildJob>> {
         size.machine()?;
-        if size.disk_bytes != 0 {
-            account::check_fits(
-                &self.config()?,
-                &self.owner,
-                Usage::default().with(Resource::Disk, size.disk_bytes),
-            )?;
-        }
+        self.check_build_fits(size)?;
         Ok(self.all.builds.add(&self.owner, name, aliases, size))
     }
 
@@ -54,7 +59,7 @@ impl Tenant {
         self.all.builds.of(&self.owner)
     }
 
-    /// Forgets a template's builds, but for those that run or are queued. Returns whether there were any to forget.
+    /// Stops a template's queued builds, and forgets the others that don't run. Returns whether there were any.
     pub fn forget_builds(&self, name: &str) -> bool {
         self.all.builds.forget(&self.owner, name)
     }
@@ -66,9 +71,11 @@ impl Tenant {
         spec: BuildSpec,
         describe: fn(Error) -> String,
     ) -> Result<()> {
-        self.all.builds.enqueue(&job, self.config()?.builds.running.get())?;
+        let least = self.least_size(job.size, spec.sdk.parent.as_deref())?;
+        self.check_build_fits(least)?;
+        self.all.builds.enqueue(&job, spec.bytes(), self.config()?.builds.running.get())?;
         let all = self.all.clone();
-        let building = self.clone().build_in_turn(job.clone(), spec);
+        let building = self.clone().build_in_turn(job.clone(), spec, least);
         spawn_detached(Box::pin(async move {
             // A build that panics must still leave the queue.
             let outcome = spawn_uncancellable(building).await;
@@ -78,14 +85,17 @@ impl Tenant {
     }
 
     /// A stop ends the builds that run, and so gives the queued ones their turn, which they then give up.
-    async fn build_in_turn(self, job: Arc<BuildJob>, spec: BuildSpec) -> Result<()> {
-        self.all.builds.wait_for_turn(&job).await;
-        self.supervisor().templates().check_not_stopped().await?;
-        self.build(&job, spec).await
+    async fn build_in_turn(self, job: Arc<BuildJob>, spec: BuildSpec, least: Size) -> Result<()> {
+        let waiting = async {
+            self.all.builds.wait_for_turn(&job).await;
+            self.wait_for_room(&job, least).await
+        };
+        let (_room, machine) = job.unless_stopped(waiting).await.ok_or_else(build_stopped)??;
+        self.build(&job, spec, machine).await
     }
 
     /// The template is built under a temporary name, so that only the aliases that were asked for move.
-    async fn build(&self, job: &Arc<BuildJob>, spec: BuildSpec) -> Result<()> {
+    async fn build(&self, job: &Arc<BuildJob>, spec: BuildSpec, reserved: Machine) -> Result<()> {
         let context = self.supervisor().home().scratch()?;
         let private = self.supervisor().home().scratch()?;
         tokio::task::block_in_place(|| (spec.fill_context)(context.path()))?;
@@ -106,7 +116,7 @@ impl Tenant {
             docker_config: spec.login.map(|_| docker_config),
             backend: Some(spec.backend),
             size: job.size,
-            disk_is_minimum: true,
+            reserved: Some(reserved),
             egress: Rules { allow, ..Rules::default() },
             sdk: Some(spec.sdk),
             start: spec.start,

@@ -2,6 +2,7 @@
 //! through that it can reach only that owner's things.
 
 mod build_jobs;
+mod build_room;
 mod builds;
 mod routing;
 mod sandboxes;

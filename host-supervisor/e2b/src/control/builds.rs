@@ -129,6 +129,7 @@ pub async fn start(
         backend: server.backend,
         start: plan.start_cmd.clone().unwrap_or_default(),
         ready: plan.ready_cmd.clone().unwrap_or_default(),
+        request_bytes: body.len(),
         fill_context: Box::new(move |context| plan.unpack_context(&owner, context)),
     };
     tenant.start_build(job, spec, |error| Failure::from(error).message)?;

@@ -53,7 +53,7 @@ pub async fn update(Extension(tenant): Caller, Path(id): Path<String>, body: Byt
     Ok(Json(json!({"names": [names::public_name(&tenant, name)]})))
 }
 
-/// Removes a snapshot, or a template with all its tags and its builds that are over.
+/// Removes a snapshot, or a template with all its tags and its builds that are over. Queued builds stop.
 pub async fn remove(Extension(tenant): Caller, Path(id): Path<String>) -> Outcome<StatusCode> {
     if let Some(snapshot) = find_snapshot(&tenant, &id) {
         tenant.remove_snapshot(snapshot).await?;

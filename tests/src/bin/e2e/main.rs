@@ -39,6 +39,7 @@ mod sandboxes;
 mod soak;
 mod storage;
 mod templates;
+mod tenants;
 mod terminal;
 mod vsock;
 mod workspaces;
@@ -150,6 +151,7 @@ fn main() -> ExitCode {
         mcp::tests(),
         pool::tests(),
         limits::tests(),
+        tenants::tests(),
         faults::tests(),
         operations::tests(),
         chaos::tests(),
