@@ -202,8 +202,13 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
             });
             assert!(begun.load(SeqCst) >= next.min(operations), "a client has failed");
             if roll(6) == 0 {
-                let _filler = mount.fill(100 << 20);
-                eventually("a stall", || home.airlock("ls").ok().contains("stalled"));
+                // No guest can be protected from a program that takes all the space at once, and removals
+                // under way give some back.
+                let mut fillers = Vec::new();
+                eventually("a stall", || {
+                    fillers.push(mount.fill((mount.free_bytes() * 2 / 3).max(100 << 20)));
+                    home.airlock("ls").ok().contains("stalled")
+                });
                 fills += 1;
             }
             if next >= last_restart {
