@@ -12,7 +12,7 @@ use airlock_common::key_files;
 use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
 use airlock_common::task::spawn_uncancellable;
-use airlock_core::records::{KeyRecord, SnapshotRecord};
+use airlock_core::records::{KeyRecord, SnapshotRecord, TemplateRecord};
 use airlock_core::remote::RemoteStorage;
 use airlock_core::store::Record;
 use airlock_core::supervisor::Supervisor;
@@ -194,8 +194,8 @@ impl LocalNode {
         })
         .await?;
         self.update(|state| state.caught_up_under = lease);
-        let cached =
-            [KeyRecord::KIND, SecretRecord::KIND, SnapshotRecord::KIND].map(|kind| record_key(kind, ""));
+        let cached = [KeyRecord::KIND, SecretRecord::KIND, SnapshotRecord::KIND, TemplateRecord::KIND]
+            .map(|kind| record_key(kind, ""));
         let reload = |keys: &[String]| {
             if keys.iter().any(|key| cached.iter().any(|kind| key.starts_with(kind))) {
                 let supervisor = self.supervisor.clone();

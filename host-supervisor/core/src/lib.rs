@@ -5,9 +5,10 @@
 //! | Modules | Job |
 //! |---|---|
 //! | [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
+//! | [`account`] | What each owner uses, and may use |
 //! | [`history`] | What sandboxes have done |
 //! | [`guest`], `live_vm`, [`launcher`] | One VM and its agent |
-//! | [`account`], `disk_guard`, [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
+//! | `disk_guard`, [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
 //! | [`snapshot`], [`template`], `pool` | What sandboxes start from |
 //! | [`sandbox`] | One task for each sandbox |
 //! | [`supervisor`] | All of this host's sandboxes, as the operator sees them |

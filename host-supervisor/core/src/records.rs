@@ -26,6 +26,9 @@ pub struct TemplateRecord {
     pub owner: String,
     pub name: String,
     pub image: String,
+    /// The image's size, for the nodes that don't have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_bytes: Option<u64>,
     pub created_ms: u64,
     /// The image's reference, or the Dockerfile's name.
     pub source: String,
@@ -361,6 +364,9 @@ pub struct SnapshotRecord {
     /// The object that lists its files in a cluster's bucket.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub manifest: Option<String>,
+    /// What its files take, for the nodes that don't have them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
     /// What the front end had noted of the sandbox.
     #[serde(default, skip_serializing_if = "serde_json::Value::is_null")]
     pub notes: serde_json::Value,

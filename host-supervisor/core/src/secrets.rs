@@ -1,29 +1,67 @@
 //! Keeps the gateway's secrets the same as their records.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use airlock_common::OPERATOR;
+use airlock_common::config::Config;
 use airlock_common::error::Result;
+use airlock_common::home::Home;
+use airlock_common::locks::{KeyedLocks, lock};
 use airlock_egress::Gateway;
 use airlock_egress::secrets::{NewSecret, Secret};
+use tokio::task::block_in_place;
 
+use crate::account::{Ledger, Meter, Resource};
 use crate::store::Store;
 
 pub struct Secrets {
+    home: Home,
     store: Arc<Store>,
     gateway: Arc<Gateway>,
-    /// Writers take turns, so that the store and the gateway see changes in one order. Readers never wait.
-    writing: tokio::sync::Mutex<()>,
+    ledger: Ledger,
+    /// The writers of one secret take turns, so that the store and the gateway see its changes in one order.
+    writers: KeyedLocks,
+    /// A reload holds this from its read on, so that it can't undo a later change. Nothing waits on the network
+    /// under it.
+    applying: Mutex<()>,
+}
+
+impl Meter for Secrets {
+    fn measure(&self, owner: &str, resource: Resource) -> u64 {
+        match resource {
+            Resource::Secrets => {
+                self.list().iter().filter(|secret| secret.record.owner == owner).count() as u64
+            }
+            _ => 0,
+        }
+    }
 }
 
 impl Secrets {
-    pub(crate) fn load(store: Arc<Store>, gateway: Arc<Gateway>) -> Result<Self> {
+    pub(crate) fn load(
+        home: &Home,
+        store: Arc<Store>,
+        gateway: Arc<Gateway>,
+        ledger: &Ledger,
+    ) -> Result<Arc<Self>> {
         gateway.load_secrets(store.all()?)?;
-        Ok(Self { store, gateway, writing: Default::default() })
+        let secrets = Arc::new(Self {
+            home: home.clone(),
+            store,
+            gateway,
+            ledger: ledger.clone(),
+            writers: KeyedLocks::default(),
+            applying: Mutex::default(),
+        });
+        ledger.add_meter(&secrets);
+        Ok(secrets)
     }
 
-    pub(crate) async fn reload(&self) -> Result<()> {
-        let _writing = self.writing.lock().await;
-        tokio::task::block_in_place(|| self.gateway.load_secrets(self.store.all()?))
+    pub(crate) fn reload(&self) -> Result<()> {
+        block_in_place(|| {
+            let _applying = lock(&self.applying);
+            self.gateway.load_secrets(self.store.all()?)
+        })
     }
 
     pub fn list(&self) -> Vec<Arc<Secret>> {
@@ -37,19 +75,32 @@ impl Secrets {
     /// Adds or replaces a secret. It applies from the next request of every sandbox that has it.
     pub async fn set(&self, new: NewSecret) -> Result<Arc<Secret>> {
         let secret = self.gateway.secrets.prepare(new).await?;
-        let writing = self.writing.lock().await;
-        self.store.put(&secret.record).await?;
-        self.gateway.insert_secret(secret.clone());
-        drop(writing);
+        let record = &secret.record;
+        let _writing = self.writers.lock(&record.id, || {}).await;
+        let is_charged = record.owner != OPERATOR && self.find(&record.owner, &record.name).is_err();
+        let reserve = || self.ledger.reserve(&Config::load(&self.home)?, &record.owner, Resource::Secrets, 1);
+        let room = is_charged.then(reserve).transpose()?;
+        self.store.put(record).await?;
+        self.apply(&secret, || self.gateway.insert_secret(secret.clone()))?;
+        drop(room);
         self.store.sync().map(|()| secret)
     }
 
     pub async fn remove(&self, owner: &str, name: &str) -> Result<Arc<Secret>> {
         let secret = self.find(owner, name)?;
-        let writing = self.writing.lock().await;
+        let _writing = self.writers.lock(&secret.record.id, || {}).await;
         self.store.delete(&secret.record).await?;
-        self.gateway.remove_secret(&secret);
-        drop(writing);
+        self.apply(&secret, || self.gateway.remove_secret(&secret))?;
         self.store.sync().map(|()| secret)
+    }
+
+    /// Shows the gateway a change that has been stored. In a cluster, another node may have made a later one.
+    fn apply(&self, secret: &Secret, change: impl FnOnce()) -> Result<()> {
+        if self.store.is_shared(&secret.record) {
+            return self.reload();
+        }
+        let _applying = lock(&self.applying);
+        change();
+        Ok(())
     }
 }

@@ -9,9 +9,11 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tempfile::NamedTempFile;
 
+use crate::budget::{self, Budget};
 use crate::digest::{Digest, Hashing};
 use crate::error::At;
 use crate::{Error, limits};
@@ -20,6 +22,8 @@ pub(crate) struct Cache {
     folder: PathBuf,
     /// The names of the files that this build has asked for.
     used: RefCell<BTreeSet<String>>,
+    /// All that the build writes, here and in scratch, is charged to this.
+    pub budget: Option<Arc<dyn Budget>>,
 }
 
 /// A blob that is being written.
@@ -29,18 +33,19 @@ pub(crate) type BlobWriter = Hashing<BufWriter<BoundedFile>>;
 pub(crate) struct BoundedFile {
     pub file: NamedTempFile,
     length: u64,
+    budget: Option<Arc<dyn Budget>>,
 }
 
 impl BoundedFile {
     pub(crate) fn new_in(folder: &Path) -> Result<Self, Error> {
-        Ok(Self { file: NamedTempFile::new_in(folder).at(folder)?, length: 0 })
+        Ok(Self { file: NamedTempFile::new_in(folder).at(folder)?, length: 0, budget: None })
     }
 }
 
 impl Write for BoundedFile {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         limits::CONTENTS.check(self.length).map_err(io::Error::other)?;
-        limits::ensure_space(self.file.as_file(), data.len())?;
+        budget::admit(self.budget.as_ref(), self.file.as_file(), data.len())?;
         self.file.write(data).inspect(|&count| self.length += count as u64)
     }
 
@@ -52,7 +57,7 @@ impl Write for BoundedFile {
 impl Cache {
     pub(crate) fn open(folder: &Path) -> Result<Self, Error> {
         fs::create_dir_all(folder).at(folder)?;
-        Ok(Self { folder: folder.into(), used: RefCell::default() })
+        Ok(Self { folder: folder.into(), used: RefCell::default(), budget: None })
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -65,6 +70,7 @@ impl Cache {
 
     fn entry(&self, kind: &str, digest: &Digest) -> PathBuf {
         let name = format!("{kind}-{}", digest.hex());
+        self.budget.iter().for_each(|budget| budget.uses(&name));
         self.used.borrow_mut().insert(name.clone());
         self.folder.join(name)
     }
@@ -75,7 +81,8 @@ impl Cache {
     }
 
     pub(crate) fn blob_writer(&self) -> Result<BlobWriter, Error> {
-        Ok(Hashing::new(BufWriter::with_capacity(1 << 20, BoundedFile::new_in(&self.folder)?)))
+        let file = BoundedFile { budget: self.budget.clone(), ..BoundedFile::new_in(&self.folder)? };
+        Ok(Hashing::new(BufWriter::with_capacity(1 << 20, file)))
     }
 
     pub(crate) fn commit(&self, writer: BlobWriter) -> Result<Digest, Error> {

@@ -30,7 +30,7 @@ pub fn layer(data: &[u8]) {
     let [image, copy] = ["image", "copy"].map(|name| folder.path().join(name));
     let mut root = Root::create(&image).unwrap();
     if (0..2).all(|_| root.unpack(data, Form::Layer).is_ok()) && root.finish().is_ok() {
-        Root::copy(&image, &copy).unwrap();
+        Root::copy(&image, &copy, None).unwrap();
     }
 }
 
@@ -44,7 +44,7 @@ pub fn image(damage: &[u8]) {
     }
     let [image, copy] = ["image", "copy"].map(|name| folder.path().join(name));
     std::fs::write(&image, bytes).unwrap();
-    let _ = Root::copy(&image, &copy).and_then(Root::finish);
+    let _ = Root::copy(&image, &copy, None).and_then(Root::finish);
 }
 
 fn valid_image() -> Vec<u8> {

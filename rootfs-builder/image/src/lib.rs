@@ -4,6 +4,7 @@
 
 mod archive;
 mod base;
+mod budget;
 mod build;
 mod cache;
 mod config;
@@ -32,7 +33,8 @@ mod tree;
 
 pub use airlock_protocol::image_source::{anchor_reference, docker_config};
 pub use base::{BASE_RECIPE, build_base, build_kernel};
-pub use build::{Builder, Inputs, Rootfs, Tally, set_registries, write_with_modules};
+pub use budget::Budget;
+pub use build::{Builder, Inputs, Rootfs, Tally, set_budget, set_registries, write_with_modules};
 pub use config::Config;
 pub use debian::{Debian, DebianBuild, Installer};
 pub use docker::docker_recipe;

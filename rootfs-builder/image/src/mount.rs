@@ -1,10 +1,12 @@
 //! What the flags of a `RUN` ask of the host.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::Error;
+use crate::budget::Budget;
 use crate::error::At;
 use crate::root::Root;
 use crate::tree::{Files, NodeId};
@@ -72,9 +74,14 @@ pub struct MountFiles(TempPath);
 
 impl MountFiles {
     /// Packs the node `source` of `files`, with all that is under it.
-    pub(crate) fn pack(files: &dyn Files, source: NodeId, scratch: &Path) -> Result<Self, Error> {
+    pub(crate) fn pack(
+        files: &dyn Files,
+        source: NodeId,
+        scratch: &Path,
+        budget: Option<Arc<dyn Budget>>,
+    ) -> Result<Self, Error> {
         let path = NamedTempFile::new_in(scratch).at(scratch)?.into_temp_path();
-        let mut root = Root::create(&path)?;
+        let mut root = Root::create(&path)?.within(budget);
         root.graft(airlock_protocol::MOUNT_ENTRY.as_bytes(), files, source)?;
         root.seal()?;
         Ok(Self(path))

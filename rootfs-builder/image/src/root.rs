@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use crate::archive::{self, Form};
+use crate::budget::Budget;
 use crate::tree::{Extent, Files, Kind, Meta, Node, NodeId, Store, Tree, join};
 use crate::{Error, erofs};
 
@@ -18,8 +20,14 @@ impl Root {
         Ok(Self { tree: Tree::new(), image: erofs::Image::create(path)? })
     }
 
-    pub(crate) fn copy(original: &Path, path: &Path) -> Result<Self, Error> {
-        erofs::Image::copy(original, path).map(|(image, tree)| Self { tree, image })
+    /// All that is stored from now on is charged to the budget.
+    pub(crate) fn within(mut self, budget: Option<Arc<dyn Budget>>) -> Self {
+        self.image.budget = budget;
+        self
+    }
+
+    pub(crate) fn copy(original: &Path, path: &Path, budget: Option<Arc<dyn Budget>>) -> Result<Self, Error> {
+        erofs::Image::copy(original, path, budget).map(|(image, tree)| Self { tree, image })
     }
 
     pub(crate) fn unpack(&mut self, tar: impl Read, form: Form) -> Result<(), Error> {
@@ -163,7 +171,7 @@ mod tests {
         for (size, is_valid) in [(SIZE, true), (1 << 20, false), (u64::MAX, false)] {
             bytes[at..at + 8].copy_from_slice(&size.to_le_bytes());
             std::fs::write(&image, &bytes).unwrap();
-            assert_eq!(Root::copy(&image, &copy).and_then(Root::finish).is_ok(), is_valid, "{size}");
+            assert_eq!(Root::copy(&image, &copy, None).and_then(Root::finish).is_ok(), is_valid, "{size}");
         }
     }
 
@@ -203,7 +211,7 @@ mod tests {
             let dir = tempfile::tempdir().unwrap();
             let mut root = Root::create(&dir.path().join("first")).unwrap();
             root.unpack(&tar[..], Form::Layer).unwrap();
-            let copy = Root::copy(root.seal().unwrap(), &dir.path().join("second")).unwrap();
+            let copy = Root::copy(root.seal().unwrap(), &dir.path().join("second"), None).unwrap();
             prop_assert!(listing(&copy) == listing(&root));
         }
 

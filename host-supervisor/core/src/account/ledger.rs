@@ -22,7 +22,7 @@ pub trait Meter: Send + Sync {
         0
     }
 
-    /// Frees at least `amount` from a cache, or else nothing. The ledger asks before it refuses a request.
+    /// Frees `amount` from a cache, or what it can of that. The ledger asks before it refuses a request.
     fn evict(&self, _owner: &str, _resource: Resource, _amount: u64) {}
 }
 
@@ -129,8 +129,16 @@ pub struct Allocation {
 }
 
 impl Allocation {
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
     /// Takes what a running sandbox of this size needs, if there is room.
     pub fn claim(&mut self, home: &Home, config: &Config, machine: Machine) -> Result<()> {
+        // A pause is never refused, so it can take storage past the quota. No VM is then added or enlarged.
+        if machine.memory_bytes > self.usage[Resource::Memory] + self.usage[Resource::Storage] {
+            self.ledger.reserve(config, &self.owner, Resource::Storage, 1)?;
+        }
         self.claim_usage(home, config, Usage::of(machine, true))
     }
 

@@ -128,12 +128,13 @@ impl IndexMut<Resource> for Usage {
 }
 
 impl Usage {
-    /// A sandbox holds CPUs and memory only while it runs.
+    /// A sandbox holds CPUs and memory only while it runs. Otherwise its memory's size counts as storage, whatever
+    /// was saved, since it may resume and fill all of it.
     pub fn of(machine: Machine, is_running: bool) -> Self {
         let at_rest = Self::default().with(Sandboxes, 1).with(Disk, machine.disk_bytes);
         match is_running {
             true => at_rest.with(Cpus, machine.cpus.into()).with(Memory, machine.memory_bytes),
-            false => at_rest,
+            false => at_rest.with(Storage, machine.memory_bytes),
         }
     }
 

@@ -17,6 +17,7 @@ use super::entry::{Class, Entry, Subject};
 use super::page::Page;
 use super::redact::{self, Part, Values};
 use super::table::Table;
+use crate::account::{Meter, Resource};
 
 const FILE: &str = "history.db";
 const BATCH_INTERVAL: Duration = Duration::from_millis(250);
@@ -24,6 +25,12 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(3600);
 /// These count for one sandbox and one class in one batch, and so limit a flood's rate.
 const MAX_BATCH: u64 = 512;
 const MAX_REQUESTED_BATCH: u64 = 4096;
+/// Each entry counts as this much of its owner's storage.
+const ENTRY_BYTES: u64 = 1024;
+/// An owner's entries of one class take up to this fraction of its storage, within the two bounds below.
+const STORAGE_DIVISOR: u64 = 64;
+const MIN_PER_OWNER: u64 = 100;
+const MAX_PER_OWNER: u64 = 50_000;
 const FOLLOWER_QUEUE: usize = 4096;
 /// A sandbox has left this host after an entry of one of these kinds.
 const LAST_KINDS: [&str; 3] = ["removed", "moved", "evicted"];
@@ -70,6 +77,27 @@ pub struct History {
     queue: Mutex<Queue>,
     queued: Notify,
     stored: Mutex<Stored>,
+    /// Each owner's number of entries, apart from the table so that a create never waits for it.
+    counts: Mutex<HashMap<String, u64>>,
+}
+
+impl Meter for History {
+    fn measure_on_node(&self, owner: &str, resource: Resource) -> u64 {
+        self.measure(owner, resource)
+    }
+
+    fn measure(&self, owner: &str, resource: Resource) -> u64 {
+        match resource {
+            Resource::Storage => lock(&self.counts).get(owner).map_or(0, |count| count * ENTRY_BYTES),
+            _ => 0,
+        }
+    }
+}
+
+/// A config that can't be read lowers no limit.
+fn max_entries(config: Option<&Config>, owner: &str) -> u64 {
+    let storage = config.and_then(|config| config.quota_of(owner).storage).map_or(u64::MAX, |bytes| bytes.0);
+    (storage / STORAGE_DIVISOR / ENTRY_BYTES).clamp(MIN_PER_OWNER, MAX_PER_OWNER)
 }
 
 fn batch_limit(class: Class) -> u64 {
@@ -84,6 +112,7 @@ impl History {
             queue: Mutex::default(),
             queued: Notify::new(),
             stored: Mutex::default(),
+            counts: Mutex::default(),
         })
     }
 
@@ -187,6 +216,7 @@ impl History {
                 let _ = std::fs::remove_file(self.home.path().join(format!("{FILE}{suffix}")));
             }
         }
+        *lock(&self.counts) = stored.table.as_ref().map(Table::counts).unwrap_or_default();
         outcome.context(format_args!("using {}", self.path().display()))
     }
 
@@ -196,8 +226,10 @@ impl History {
         if entries.is_empty() {
             return;
         }
+        let config = Config::load(&self.home).ok();
         // A full disk costs entries, and stops nothing else.
-        let outcome = self.with_table(stored, |table| table.add(&entries));
+        let outcome =
+            self.with_table(stored, |table| table.add(&entries, |owner| max_entries(config.as_ref(), owner)));
         if let (false, Err(error)) = (std::mem::replace(&mut stored.is_failing, outcome.is_err()), outcome) {
             tracing::warn!("the history is losing entries: {error}");
         }

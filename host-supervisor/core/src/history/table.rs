@@ -1,6 +1,6 @@
 //! The entries in SQLite, and the limits on how many stay.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use rusqlite::{Connection, Result, Row};
@@ -8,11 +8,11 @@ use rusqlite::{Connection, Result, Row};
 use super::entry::{Class, Entry, Subject};
 use super::page::Page;
 
-/// These two count each class apart.
+/// This counts each class apart.
 const MAX_PER_SANDBOX: i64 = 5_000;
-const MAX_IN_ALL: i64 = 50_000;
-/// Counting all entries is slow, so the limit on them is applied after this many more.
-const ENTRIES_PER_SWEEP: usize = 1_000;
+
+/// How many entries each owner has of each class.
+type Counts = HashMap<(String, i64), i64>;
 
 const SCHEMA: &str = "
     PRAGMA auto_vacuum = FULL;
@@ -34,21 +34,39 @@ const MARK_CUT: &str = "
     UPDATE entries SET kind = 'gap', detail = 'older entries were removed to make room', from_guest = 0
     WHERE serial = (SELECT min(serial) FROM entries WHERE class = ? AND sandbox = ?)";
 
+const KEEP_NEWEST: &str = "
+    DELETE FROM entries WHERE class = ?1 AND sandbox = ?2 AND serial <=
+    (SELECT serial FROM entries WHERE class = ?1 AND sandbox = ?2 ORDER BY serial DESC LIMIT 1 OFFSET ?3)";
+
+const REMOVE_OLDEST: &str = "
+    DELETE FROM entries WHERE serial IN
+    (SELECT serial FROM entries WHERE class = ? AND owner = ? ORDER BY serial LIMIT ?)";
+
 pub(super) struct Table {
     connection: Connection,
-    added_since_sweep: usize,
+    counts: Counts,
 }
 
 impl Table {
     pub fn open(path: &Path) -> Result<Self> {
         let connection = Connection::open(path)?;
         connection.execute_batch(SCHEMA)?;
-        // An earlier supervisor may have added some too.
-        Ok(Self { connection, added_since_sweep: ENTRIES_PER_SWEEP })
+        Ok(Self { counts: count(&connection)?, connection })
     }
 
-    pub fn add(&mut self, entries: &[(Class, Entry)]) -> Result<()> {
+    /// Returns how many entries each owner has.
+    pub fn counts(&self) -> HashMap<String, u64> {
+        let mut by_owner = HashMap::new();
+        for ((owner, _), count) in &self.counts {
+            *by_owner.entry(owner.clone()).or_default() += *count as u64;
+        }
+        by_owner
+    }
+
+    /// An owner who then has more of a class than `max_of` allows loses its own oldest, and no other owner any.
+    pub fn add(&mut self, entries: &[(Class, Entry)], max_of: impl Fn(&str) -> u64) -> Result<()> {
         let transaction = self.connection.transaction()?;
+        let mut changed = Counts::new();
         for (class, Entry { unix_ms, sandbox: Subject { id, name, owner }, kind, detail, from_guest }) in
             entries
         {
@@ -56,25 +74,34 @@ impl Table {
             transaction
                 .prepare_cached("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)")?
                 .execute(row)?;
+            *changed.entry((owner.clone(), *class as i64)).or_default() += 1;
         }
-        let grown: HashSet<_> = entries.iter().map(|(class, entry)| (*class, &entry.sandbox.id)).collect();
-        for (class, sandbox) in grown {
-            if keep_newest(&transaction, class as i64, "sandbox", sandbox, MAX_PER_SANDBOX)? > 0 {
-                transaction.prepare_cached(MARK_CUT)?.execute((class as i64, sandbox))?;
+        let grown =
+            entries.iter().map(|(class, entry)| (*class as i64, &entry.sandbox.id, &entry.sandbox.owner));
+        for (class, sandbox, owner) in grown.collect::<HashSet<_>>() {
+            let removed =
+                transaction.prepare_cached(KEEP_NEWEST)?.execute((class, sandbox, MAX_PER_SANDBOX))?;
+            if removed > 0 {
+                transaction.prepare_cached(MARK_CUT)?.execute((class, sandbox))?;
+                *changed.entry((owner.clone(), class)).or_default() -= removed as i64;
             }
         }
-        self.added_since_sweep += entries.len();
-        if self.added_since_sweep >= ENTRIES_PER_SWEEP {
-            self.added_since_sweep = 0;
-            for class in [Class::Requested, Class::Observed, Class::Reported, Class::Refused] {
-                share_among_owners(&transaction, class as i64, MAX_IN_ALL)?;
+        for (key @ (owner, class), count) in &mut changed {
+            *count += self.counts.get(key).unwrap_or(&0);
+            if let excess @ 1.. = *count - max_of(owner) as i64 {
+                *count -= transaction.prepare_cached(REMOVE_OLDEST)?.execute((class, owner, excess))? as i64;
             }
         }
-        transaction.commit()
+        transaction.commit()?;
+        self.counts.extend(changed);
+        Ok(())
     }
 
-    pub fn remove_before(&self, unix_ms: u64) -> Result<()> {
-        self.connection.execute("DELETE FROM entries WHERE unix_ms < ?", [unix_ms as i64]).map(drop)
+    pub fn remove_before(&mut self, unix_ms: u64) -> Result<()> {
+        if self.connection.execute("DELETE FROM entries WHERE unix_ms < ?", [unix_ms as i64])? > 0 {
+            self.counts = count(&self.connection)?;
+        }
+        Ok(())
     }
 
     /// The sandbox with the newest entry comes first.
@@ -122,29 +149,11 @@ fn subject(row: &Row) -> Result<Subject> {
     Ok(Subject { id: row.get(0)?, name: row.get(1)?, owner: row.get(2)? })
 }
 
-/// Returns how many were removed.
-fn keep_newest(connection: &Connection, class: i64, column: &str, value: &str, count: i64) -> Result<usize> {
-    let theirs = format!("FROM entries WHERE class = ?1 AND {column} = ?2");
-    let delete = format!(
-        "DELETE {theirs} AND serial <= (SELECT serial {theirs} ORDER BY serial DESC LIMIT 1 OFFSET ?3)"
-    );
-    connection.prepare_cached(&delete)?.execute((class, value, count))
-}
-
-/// The owners who have the most entries lose their oldest, so that a busy one can't push out another's.
-fn share_among_owners(connection: &Connection, class: i64, mut room: i64) -> Result<()> {
-    let counts: Vec<(String, i64)> = connection
-        .prepare_cached("SELECT owner, count(*) FROM entries WHERE class = ? GROUP BY owner ORDER BY 2")?
-        .query_map([class], |row| Ok((row.get(0)?, row.get(1)?)))?
-        .collect::<Result<_>>()?;
-    for (index, (owner, count)) in counts.iter().enumerate() {
-        let share = room / (counts.len() - index) as i64;
-        if *count > share {
-            keep_newest(connection, class, "owner", owner, share)?;
-        }
-        room -= share.min(*count);
-    }
-    Ok(())
+fn count(connection: &Connection) -> Result<Counts> {
+    connection
+        .prepare("SELECT owner, class, count(*) FROM entries GROUP BY class, owner")?
+        .query_map([], |row| Ok(((row.get(0)?, row.get(1)?), row.get(2)?)))?
+        .collect()
 }
 
 #[cfg(test)]
@@ -154,7 +163,7 @@ mod tests {
     fn add(table: &mut Table, class: Class, owner: &str, id: &str, times: std::ops::Range<u64>) {
         let sandbox = Subject { id: id.into(), owner: owner.into(), ..Subject::default() };
         let entry = |unix_ms| (class, Entry { unix_ms, sandbox: sandbox.clone(), ..Entry::default() });
-        table.add(&times.map(entry).collect::<Vec<_>>()).unwrap();
+        table.add(&times.map(entry).collect::<Vec<_>>(), |_| 8_000).unwrap();
     }
 
     fn times(table: &Table, id: &str) -> Vec<u64> {
@@ -170,12 +179,15 @@ mod tests {
         assert!(times(&table, "0").into_iter().eq((0..2).chain(1_010..6_010)));
         assert_eq!(table.entries(Some("0")).unwrap()[2].kind, "gap");
 
-        (1..=10).for_each(|id| add(&mut table, Class::Reported, "busy", &id.to_string(), 10..5_010));
-        assert_eq!(table.entries(None).unwrap().len() as i64, MAX_IN_ALL + 2);
+        add(&mut table, Class::Reported, "large", "l", 10..5_010);
+        (1..=100).for_each(|id| add(&mut table, Class::Reported, "busy", &id.to_string(), 10..110));
+        assert_eq!(["quiet", "large", "busy"].map(|owner| table.counts()[owner]), [10, 5_000, 8_002]);
+        assert_eq!(table.counts, count(&table.connection).unwrap());
         assert_eq!((times(&table, "0"), times(&table, "q").len()), (vec![0, 1], 10));
 
         table.remove_before(5).unwrap();
         assert_eq!((times(&table, "0"), times(&table, "q")), (vec![], vec![5, 6, 7, 8, 9]));
-        assert_eq!(table.subjects().unwrap()[0].id, "10");
+        assert_eq!(table.subjects().unwrap()[0].id, "100");
+        assert_eq!(table.counts()["quiet"], 5);
     }
 }

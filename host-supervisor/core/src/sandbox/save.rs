@@ -1,5 +1,6 @@
 //! Pauses and snapshots. Whatever fails, the guest is left running.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,10 +15,26 @@ use airlock_vmm::{MEMORY_FILE, STATE_FILE};
 use tokio::task::block_in_place;
 
 use super::task::SandboxTask;
+use crate::account::{Allocation, Resource};
 use crate::layout::{DISK_FILE, disk_path, names_path};
 use crate::live_vm::LiveVm;
 use crate::records::{SandboxRecord, SaveInfo, SnapshotRecord, State};
 use crate::snapshot::Snapshot;
+
+/// Holds a snapshot's part of its owner's quota, until the catalog counts it.
+struct SnapshotRoom {
+    allocation: Allocation,
+    config: Config,
+    bytes: u64,
+}
+
+impl SnapshotRoom {
+    fn fit(&mut self, bytes: u64) -> Result<()> {
+        self.allocation.grow(&self.config, Resource::Storage, bytes.saturating_sub(self.bytes))?;
+        self.bytes = self.bytes.max(bytes);
+        Ok(())
+    }
+}
 
 impl SandboxTask {
     pub(super) async fn pause(&mut self, wakes: bool) -> Result<()> {
@@ -117,11 +134,14 @@ impl SandboxTask {
         let deps = self.deps.clone();
         if self.record.owner == OPERATOR {
             deps.snapshots.check_name(keep_as.as_deref().unwrap_or_default())?;
-        } else if keep_as.is_some() {
-            deps.snapshots.check_quota(&Config::load(&deps.home)?, &self.record.owner)?;
         }
+        let is_charged = keep_as.is_some() && self.record.owner != OPERATOR;
+        let mut room = is_charged.then(|| self.reserve_snapshot()).transpose()?;
         let scratch = deps.home.scratch()?;
         let (saved, stopped) = self.copy_state(scratch.path()).await.context("no snapshot was taken")?;
+        if let Some(room) = &mut room {
+            room.fit(files::size_on_disk(scratch.path())).context("no snapshot was taken")?;
+        }
         let mut next = self.record.clone();
         let mut upload = None;
         if keep_as.is_some() {
@@ -135,6 +155,7 @@ impl SandboxTask {
         }
         let record = SnapshotRecord {
             manifest: upload.as_ref().and(next.last_upload()).map(|stored| stored.manifest.clone()),
+            bytes: None,
             id: ids::new(),
             owner: self.record.owner.clone(),
             name: keep_as.clone().unwrap_or_default(),
@@ -153,6 +174,7 @@ impl SandboxTask {
             Some(_) => deps.snapshots.commit(record, scratch).await?,
             None => block_in_place(|| Snapshot::temporary(record, scratch))?,
         };
+        drop(room);
         if let Some(name) = &keep_as {
             let id = &snapshot.record.id;
             deps.monitor.emit_event("checkpointed", &self.record, id);
@@ -169,6 +191,16 @@ impl SandboxTask {
             let _ = self.commit(SandboxRecord { parent: snapshot.as_parent(), ..next }).await;
         }
         Ok(snapshot)
+    }
+
+    /// Only a snapshot shows how much of the memory is in use, so this holds room for all of it.
+    fn reserve_snapshot(&self) -> Result<SnapshotRoom> {
+        let config = Config::load(&self.deps.home)?;
+        let allocation =
+            self.allocation.ledger().reserve(&config, &self.record.owner, Resource::Snapshots, 1)?;
+        let mut room = SnapshotRoom { allocation, config, bytes: 0 };
+        let disk = disk_path(&self.deps.home, &self.record).metadata().map_or(0, |disk| disk.blocks() * 512);
+        room.fit(disk + self.record.setup.machine.memory_bytes).map(|()| room)
     }
 
     /// Reads only what has been written since the last checkpoint, where the two share their other blocks.

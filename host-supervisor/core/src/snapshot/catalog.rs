@@ -6,18 +6,17 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use airlock_common::config::Config;
-use airlock_common::error::{Context, Result, error};
+use airlock_common::error::{Context, Result};
 use airlock_common::home::{Folder, Home};
 use airlock_common::ids::{self, Named};
-use airlock_common::locks::lock;
+use airlock_common::locks::{KeyedLocks, lock};
 use airlock_common::refusal::Refusal;
 use airlock_common::task::{blocking, spawn_uncancellable};
 use airlock_common::{OPERATOR, crash, files};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
 
-use crate::account::RETRY_AFTER;
+use crate::account::{Meter, Resource, Usage};
 use crate::integrity;
 use crate::layout::DISK_FILE;
 use crate::records::SnapshotRecord;
@@ -68,13 +67,49 @@ impl Named for Snapshot {
     }
 }
 
+#[derive(Default)]
+struct Index {
+    by_id: HashMap<String, Arc<Snapshot>>,
+    by_owner: HashMap<String, Usage>,
+}
+
+impl Index {
+    /// Returns the snapshot that has this one's id, which may have been there already.
+    fn insert(&mut self, snapshot: Arc<Snapshot>) -> Arc<Snapshot> {
+        let Self { by_id, by_owner } = self;
+        let count = || {
+            let usage = by_owner.entry(snapshot.record.owner.clone()).or_default();
+            usage[Resource::Snapshots] += 1;
+            usage[Resource::Storage] += snapshot.record.bytes.unwrap_or(0);
+            snapshot.clone()
+        };
+        by_id.entry(snapshot.id().into()).or_insert_with(count).clone()
+    }
+
+    /// Its files go with the last reference to it.
+    fn remove(&mut self, id: &str) -> Option<Arc<Snapshot>> {
+        let snapshot = self.by_id.remove(id)?;
+        snapshot.delete_on_drop.store(true, Relaxed);
+        let usage = self.by_owner.get_mut(&snapshot.record.owner)?;
+        usage[Resource::Snapshots] -= 1;
+        usage[Resource::Storage] -= snapshot.record.bytes.unwrap_or(0);
+        Some(snapshot)
+    }
+}
+
 pub struct Snapshots {
     home: Home,
     store: Arc<Store>,
     storage: Option<Arc<dyn RemoteStorage>>,
-    by_id: Mutex<HashMap<String, Arc<Snapshot>>>,
-    /// This is held from the check of a name until its record is stored. Readers never wait for it.
-    writing: tokio::sync::Mutex<()>,
+    index: Mutex<Index>,
+    /// A name's lock is held from its check until its record is stored.
+    names: KeyedLocks,
+}
+
+impl Meter for Snapshots {
+    fn measure(&self, owner: &str, resource: Resource) -> u64 {
+        self.index().by_owner.get(owner).map_or(0, |usage| usage[resource])
+    }
 }
 
 impl Snapshots {
@@ -84,35 +119,40 @@ impl Snapshots {
         store: Arc<Store>,
         storage: Option<Arc<dyn RemoteStorage>>,
     ) -> Result<Self> {
-        let records = store.all::<SnapshotRecord>()?.into_iter();
-        let all: HashMap<_, _> = records.map(|record| (record.id.clone(), recorded(home, record))).collect();
-        for stray in home.ids(Folder::Snapshots).iter().filter(|id| !all.contains_key(*id)) {
+        let mut index = Index::default();
+        for record in store.all::<SnapshotRecord>()? {
+            index.insert(recorded(home, record));
+        }
+        for stray in home.ids(Folder::Snapshots).iter().filter(|id| !index.by_id.contains_key(*id)) {
             files::discard(&home.entry(Folder::Snapshots, stray));
         }
-        Ok(Self { home: home.clone(), store, storage, by_id: Mutex::new(all), writing: Default::default() })
+        Ok(Self {
+            home: home.clone(),
+            store,
+            storage,
+            index: Mutex::new(index),
+            names: KeyedLocks::default(),
+        })
     }
 
     /// Adds those that other nodes have made, whose files are not here yet, and drops those they have removed.
-    pub(crate) async fn reload(&self) -> Result<()> {
-        let _writing = self.writing.lock().await;
-        block_in_place(|| self.sync_with_store())
+    pub(crate) fn reload(&self) -> Result<()> {
+        block_in_place(|| self.sync_with_store().map(drop))
     }
 
-    fn sync_with_store(&self) -> Result<()> {
-        let mut all = self.all();
-        let records: HashMap<_, _> = self
-            .store
-            .all::<SnapshotRecord>()?
-            .into_iter()
-            .map(|record| (record.id.clone(), record))
-            .collect();
-        let removed =
-            all.extract_if(|id, snapshot| snapshot.record.manifest.is_some() && !records.contains_key(id));
-        removed.for_each(|(_, snapshot)| snapshot.delete_on_drop.store(true, Relaxed));
-        for (id, record) in records.into_iter().filter(|(_, record)| record.manifest.is_some()) {
-            all.entry(id).or_insert_with(|| recorded(&self.home, record));
+    /// Returns the removed snapshots, so that their files are deleted without the lock.
+    fn sync_with_store(&self) -> Result<Vec<Arc<Snapshot>>> {
+        let mut index = self.index();
+        let shared =
+            self.store.all::<SnapshotRecord>()?.into_iter().filter(|record| record.manifest.is_some());
+        let mut records: HashMap<_, _> = shared.map(|record| (record.id.clone(), record)).collect();
+        let known = index.by_id.iter().filter(|(_, snapshot)| snapshot.record.manifest.is_some());
+        let removed: Vec<_> =
+            known.map(|(id, _)| id).filter(|id| records.remove(*id).is_none()).cloned().collect();
+        for record in records.into_values() {
+            index.insert(recorded(&self.home, record));
         }
-        Ok(())
+        Ok(removed.iter().filter_map(|id| index.remove(id)).collect())
     }
 
     /// Returns the folders of the snapshots that a bucket has too, and that nothing is using.
@@ -120,16 +160,16 @@ impl Snapshots {
         let is_idle = |snapshot: &&Arc<Snapshot>| {
             snapshot.record.manifest.is_some() && Arc::strong_count(snapshot) == 1
         };
-        self.all().values().filter(is_idle).map(|snapshot| snapshot.folder.clone()).collect()
+        self.index().by_id.values().filter(is_idle).map(|snapshot| snapshot.folder.clone()).collect()
     }
 
-    fn all(&self) -> MutexGuard<'_, HashMap<String, Arc<Snapshot>>> {
-        lock(&self.by_id)
+    fn index(&self) -> MutexGuard<'_, Index> {
+        lock(&self.index)
     }
 
     /// The oldest comes first.
     pub fn list(&self) -> Vec<Arc<Snapshot>> {
-        let mut all: Vec<_> = self.all().values().cloned().collect();
+        let mut all: Vec<_> = self.index().by_id.values().cloned().collect();
         all.sort_by_key(|snapshot| snapshot.record.created_ms);
         all
     }
@@ -139,13 +179,13 @@ impl Snapshots {
         let is_its = |snapshot: &&Arc<Snapshot>| {
             snapshot.record.trigger.is_some() && snapshot.record.sandbox == sandbox
         };
-        let mut found: Vec<_> = self.all().values().filter(is_its).cloned().collect();
+        let mut found: Vec<_> = self.index().by_id.values().filter(is_its).cloned().collect();
         found.sort_by_key(|snapshot| snapshot.record.created_ms);
         found
     }
 
     pub fn find(&self, wanted: &str) -> Result<Arc<Snapshot>> {
-        let found = ids::find(wanted, self.all().values())?.cloned();
+        let found = ids::find(wanted, self.index().by_id.values())?.cloned();
         found.ok_or_else(|| Refusal::NoCheckpoint(wanted.into()).into_error())
     }
 
@@ -153,35 +193,32 @@ impl Snapshots {
         if name.is_empty() {
             return Ok(());
         }
-        if self.all().values().any(|snapshot| snapshot.name() == name) {
+        if self.index().by_id.values().any(|snapshot| snapshot.name() == name) {
             return Err(Refusal::CheckpointNameTaken(name.into()).into_error());
         }
         ids::check_name(name)
     }
 
-    pub(crate) fn check_quota(&self, config: &Config, owner: &str) -> Result<()> {
-        let held = self.all().values().filter(|snapshot| snapshot.record.owner == owner).count() as u64;
-        match config.quota_of(owner).snapshots {
-            Some(max) if held >= max => {
-                Err(error!(Exhausted, "this key's quota for snapshots is {max}; remove one")
-                    .with_retry_after(RETRY_AFTER))
-            }
-            _ => Ok(()),
-        }
-    }
-
     /// Makes a finished folder a checkpoint. When this returns, it would survive a power cut.
     pub(crate) async fn commit(&self, record: SnapshotRecord, folder: TempDir) -> Result<Arc<Snapshot>> {
-        let snapshot = recorded(&self.home, record);
+        let bytes = Some(files::size_on_disk(folder.path()));
+        let snapshot = recorded(&self.home, SnapshotRecord { bytes, ..record });
         snapshot.delete_on_drop.store(true, Relaxed);
         block_in_place(|| files::commit(folder.path(), &snapshot.folder)).context("saving the snapshot")?;
         crash::point("checkpoint.committed");
-        let writing = self.writing.lock().await;
+        let name = match snapshot.name() {
+            "" => None,
+            name => Some(self.names.lock(name, || {}).await),
+        };
         self.check_name(snapshot.name())?;
         self.store.put(&snapshot.record).await?;
         snapshot.delete_on_drop.store(false, Relaxed);
-        self.all().insert(snapshot.id().into(), snapshot.clone());
-        drop(writing);
+        let snapshot = self.index().insert(snapshot);
+        drop(name);
+        // Another node may have removed it while the reply to the write was on its way.
+        if self.store.is_shared(&snapshot.record) {
+            self.reload()?;
+        }
         self.store.sync()?;
         crash::point("checkpoint.recorded");
         Ok(snapshot)
@@ -193,9 +230,8 @@ impl Snapshots {
         spawn_uncancellable(async move {
             snapshots.store.delete(&snapshot.record).await?;
             snapshots.store.sync()?;
-            snapshots.all().remove(snapshot.id());
-            snapshot.delete_on_drop.store(true, Relaxed);
-            block_in_place(|| drop(snapshot));
+            let removed = snapshots.index().remove(snapshot.id());
+            block_in_place(|| drop((removed, snapshot)));
             Ok(())
         })
         .await
@@ -230,10 +266,12 @@ impl Snapshots {
     }
 }
 
-fn recorded(home: &Home, record: SnapshotRecord) -> Arc<Snapshot> {
-    Arc::new(Snapshot {
-        folder: home.entry(Folder::Snapshots, &record.id),
-        record,
-        delete_on_drop: AtomicBool::new(false),
-    })
+/// A record that states no size counts as what its files take, or as its memory if they aren't here.
+fn recorded(home: &Home, mut record: SnapshotRecord) -> Arc<Snapshot> {
+    let folder = home.entry(Folder::Snapshots, &record.id);
+    record.bytes.get_or_insert_with(|| match files::size_on_disk(&folder) {
+        0 => record.setup.machine.memory_bytes,
+        bytes => bytes,
+    });
+    Arc::new(Snapshot { folder, record, delete_on_drop: AtomicBool::new(false) })
 }

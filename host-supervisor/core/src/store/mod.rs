@@ -50,6 +50,11 @@ impl Store {
         Ok(())
     }
 
+    /// Whether other nodes may change the record too.
+    pub(crate) fn is_shared(&self, record: &impl Record) -> bool {
+        self.shared_store_of(record).is_some()
+    }
+
     fn shared_store_of(&self, record: &impl Record) -> Option<&dyn RecordStore> {
         self.shared.as_deref().filter(|_| record.is_shared())
     }

@@ -83,6 +83,7 @@ impl Supervisor {
             let wanted =
                 BuildRequest { backend: choice, docker_config, ..BuildRequest::of_image(&owner, &template) };
             let template = self.templates.get_or_build(&config, &vmm, wanted, size, progress).await?;
+            let _image = self.templates.pin_image(&template.image);
             check_env_over(&[&template.config.env], &env)?;
             let machine = size.or(template.size).machine()?;
             let mut allocation = self.ledger.allocation(&owner);

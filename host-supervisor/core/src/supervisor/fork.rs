@@ -120,6 +120,7 @@ impl Supervisor {
                 ForkSource::Sandbox(sandbox) => (sandbox.id().to_owned(), sandbox.snapshot(None).await?),
                 ForkSource::Snapshot(snapshot) => (snapshot.id().to_owned(), snapshot),
             };
+            let _image = self.templates.pin_image(&snapshot.record.setup.image);
             self.snapshots.fetch_files(&snapshot).await?;
             let mut setup = snapshot.record.setup.clone();
             let disk = snapshot.folder.join(DISK_FILE);

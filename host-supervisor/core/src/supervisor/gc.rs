@@ -52,7 +52,7 @@ impl Supervisor {
             images.insert(snapshot.record.setup.image.clone());
             vmms.extend(snapshot.record.memory().map(|saved| saved.build.clone()));
         }
-        Ok(block_in_place(|| {
+        let freed = block_in_place(|| {
             let unused_images = home
                 .ids(Folder::Images)
                 .into_iter()
@@ -79,6 +79,8 @@ impl Supervisor {
                 .map(discard)
                 .chain(template::stale_cache(home, &templates).into_iter().map(remove))
                 .sum()
-        }))
+        });
+        block_in_place(|| self.templates.caches().rescan());
+        self.templates.reload().map(|()| freed)
     }
 }

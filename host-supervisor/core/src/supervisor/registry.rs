@@ -29,7 +29,7 @@ use crate::sandbox::{Dependencies, Hooks, Initial, Origin, Request, Sandbox};
 use crate::secrets::Secrets;
 use crate::snapshot::Snapshots;
 use crate::store::Store;
-use crate::template::{BuildVms, Templates};
+use crate::template::{BuildVms, Caches, Templates};
 
 /// The supervisor owns the parts, and gives each what it needs. No part sees the supervisor.
 pub struct Supervisor {
@@ -47,7 +47,7 @@ pub struct Supervisor {
     /// This host's name in its cluster.
     pub(super) node: Option<String>,
     keys: Keys,
-    secrets: Secrets,
+    secrets: Arc<Secrets>,
     fence: Fence,
     for_sandboxes: Arc<Dependencies>,
     registry: Mutex<Registry>,
@@ -91,7 +91,10 @@ impl Supervisor {
         let for_history = gateway.clone();
         let history =
             History::new(home.clone(), Box::new(move |owner| for_history.secrets.known_values(owner)));
+        ledger.add_meter(&snapshots);
+        ledger.add_meter(&history);
         let build_vms = BuildVms {
+            caches: Caches::load(&home, &ledger),
             home: home.clone(),
             launcher: launcher.clone(),
             ledger: ledger.clone(),
@@ -108,7 +111,7 @@ impl Supervisor {
             disk_guard: DiskGuard::start(&home).context("watching the host's disk")?,
         });
         let supervisor = Arc::new(Self {
-            secrets: Secrets::load(store.clone(), gateway.clone())?,
+            secrets: Secrets::load(&home, store.clone(), gateway.clone(), &ledger)?,
             templates: Templates::new(build_vms, store.clone(), storage.clone()),
             pool: Arc::new(Pool::new(home.clone(), gateway.clone(), monitor.clone())),
             node: remote.map(|remote| remote.node),
@@ -128,6 +131,7 @@ impl Supervisor {
             for_sandboxes,
         });
         supervisor.ledger.add_meter(&supervisor.pool);
+        supervisor.templates.reload()?;
         supervisor.recover().await?;
         tokio::spawn(supervisor.history.clone().maintain());
         tokio::spawn(supervisor.pool.clone().maintain());
@@ -187,8 +191,9 @@ impl Supervisor {
     /// Takes in what other nodes have changed.
     pub async fn reload_shared(&self) -> Result<()> {
         tokio::task::block_in_place(|| self.keys.reload())?;
-        self.secrets.reload().await?;
-        self.snapshots.reload().await
+        self.secrets.reload()?;
+        self.templates.reload()?;
+        self.snapshots.reload()
     }
 
     pub(super) fn new_egress(&self, record: &SandboxRecord) -> (Arc<Egress>, Hooks) {

@@ -83,6 +83,7 @@ impl Supervisor {
     ) -> Result<()> {
         let _working = self.begin_work().await?;
         let checkpoint = self.snapshots.find(checkpoint)?;
+        let _image = self.templates.pin_image(&checkpoint.record.setup.image);
         self.snapshots.fetch_files(&checkpoint).await?;
         sandbox.request(Request::Rollback { checkpoint, options, hold }).await
     }
@@ -97,6 +98,7 @@ impl Supervisor {
         let _working = self.begin_work().await?;
         let home = self.home.clone();
         let (record, folder) = blocking(move || archive::import(&home, &export, trust)).await?;
+        let _image = self.templates.pin_image(&record.setup.image);
         let record = SnapshotRecord { id: ids::new(), owner, name, created_ms: units::now_ms(), ..record };
         self.snapshots.commit(record, folder).await
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use airlock_common::config::Config;
-use airlock_common::error::{Context, Error, Result};
+use airlock_common::error::{Context, Error, Result, error};
 use airlock_common::progress::Progress;
 use airlock_common::refusal::Refusal;
 use airlock_common::{ids, text, units};
@@ -15,12 +15,14 @@ use airlock_image::{self as builder, Builder, Dockerfile, ROOT_FILE, Run, RunOpt
 use airlock_vmm::Vmm;
 use tokio::runtime::Handle;
 
+use super::budget::Budget;
 use super::build_vm::BuildVms;
 use super::builtin::{BuiltIn, is_built_in_record, is_reserved};
 use super::cache::cache_folder;
 use super::catalog::Catalog;
 use super::debian::DebianBuilder;
 use super::download::download;
+use super::images::{Images, PinnedImages};
 use super::kernel::Kernel;
 use super::registries;
 use super::request::{BuildRequest, Source};
@@ -35,6 +37,10 @@ case $(systemctl is-system-running --wait) in running | degraded) ;; *) false ;;
 
 pub struct ImageBuild {
     pub catalog: Arc<Catalog>,
+    pub images: Arc<Images>,
+    /// The images that the build reads or makes. They must stay pinned until its record is stored.
+    pub pinned: Arc<PinnedImages>,
+    pub budget: Arc<Budget>,
     pub vms: BuildVms,
     pub config: Config,
     pub vmm: Arc<Vmm>,
@@ -57,6 +63,7 @@ impl ImageBuild {
         let scratch = home.scratch()?;
         let cache = cache_folder(home, &request.owner);
         let mut builder = Builder::new(self, sources, &cache, scratch.path()).map_err(from_builder)?;
+        builder::set_budget(&mut builder, self.budget.clone());
         builder::set_registries(
             &mut builder,
             registries::settings(home, &self.config.registry, &request.owner)?,
@@ -78,8 +85,9 @@ impl ImageBuild {
         let config = rootfs.config.clone();
         let triggers = rootfs.triggers.clone();
         let recipe = format!("{} {} with modules", rootfs.id(), kernel.id);
-        let image = match image::find_by_recipe(home, &recipe) {
-            Some(image) => image,
+        let (image, image_bytes) = match image::find_by_recipe(home, &recipe).and_then(|id| self.pin(id)) {
+            Some((image, bytes)) if self.images.is_charged(&request.owner, &image) => (image, bytes),
+            Some((image, bytes)) => self.budget.charge(bytes).map(|()| (image, bytes))?,
             None => {
                 let out = home.scratch()?;
                 let root = out.path().join(ROOT_FILE);
@@ -87,12 +95,15 @@ impl ImageBuild {
                     Some(modules) => builder::write_with_modules(&builder, rootfs, modules, &root),
                     None => builder.write(rootfs, &root),
                 }
-                .map_err(from_builder)?;
+                .map_err(|error| self.after_builder(error))?;
                 self.progress.report("saving the image");
                 kernel.link_into(out.path()).context("saving the image")?;
-                image::add_built(home, out.path(), &recipe).context("saving the image")?
+                let added = image::add_built(home, out.path(), &recipe).context("saving the image")?;
+                self.pin(added)
+                    .ok_or_else(|| error!(Refused, "the image was evicted meanwhile; build again"))?
             }
         };
+        self.images.charge(&request.owner, &image, image_bytes);
         let warm = WarmStart {
             start: request.start.clone(),
             ready: request.ready.clone(),
@@ -102,12 +113,13 @@ impl ImageBuild {
         };
         let ready = if request.init { INIT_IS_READY } else { "" };
         let replaced =
-            self.catalog.find(&request.owner, &request.name)?.filter(|old| !is_built_in_record(old));
+            self.catalog.find(&request.owner, &request.name).filter(|old| !is_built_in_record(old));
         let mut template = TemplateRecord {
             id: replaced.map_or_else(ids::new, |old| old.id),
             owner: request.owner.clone(),
             name: request.name.clone(),
             image,
+            image_bytes: Some(image_bytes),
             created_ms: units::now_ms(),
             source: text::line(source.as_bytes()),
             config,
@@ -126,10 +138,17 @@ impl ImageBuild {
         Ok((template, builder.tally()))
     }
 
+    /// Also returns the image's size, unless it is gone.
+    fn pin(&self, image: String) -> Option<(String, u64)> {
+        self.pinned.add(&image);
+        self.images.size(&image).map(|bytes| (image, bytes))
+    }
+
     fn fallback_after(&self, error: &builder::Error) -> Option<&Dockerfile> {
         let fallback = self.request.sdk.as_ref()?.fallback.as_ref()?;
-        let may_go_on =
-            matches!(error, builder::Error::Line { line: 0, .. }) && !self.progress.is_cancelled();
+        let may_go_on = matches!(error, builder::Error::Line { line: 0, .. })
+            && !self.progress.is_cancelled()
+            && self.budget.refusal().is_none();
         // Only a step that ran leaves a failure here. An image that can't be pulled is not tried twice.
         may_go_on.then(|| self.failure.take())?.map(|_| fallback)
     }
@@ -162,6 +181,9 @@ impl ImageBuild {
     }
 
     fn after_builder(&self, error: builder::Error) -> Error {
+        if let Some(refusal) = self.budget.refusal() {
+            return refusal;
+        }
         from_builder(error).with_refusals(self.failure.take().iter().flat_map(Error::refusals).cloned())
     }
 
@@ -169,7 +191,7 @@ impl ImageBuild {
         let runtime = Handle::current();
         let built_in = |wanted| {
             // Its first build may need a VM of its own, and so the memory that the steps' VM holds.
-            if self.catalog.find(&self.request.owner, name)?.is_none() {
+            if self.catalog.find(&self.request.owner, name).is_none() {
                 runtime.block_on(self.steps.borrow_mut().finish());
             }
             runtime.block_on(self.catalog.built_in(wanted, self.debian()))
@@ -177,7 +199,7 @@ impl ImageBuild {
         let parent = self.request.sdk.as_ref().and_then(|sdk| sdk.parent.as_deref());
         let found = match (parent, BuiltIn::named(name).filter(|_| is_reserved(name))) {
             (Some(parent), _) => {
-                let found = match (self.catalog.find(&self.request.owner, parent)?, BuiltIn::named(parent)) {
+                let found = match (self.catalog.find(&self.request.owner, parent), BuiltIn::named(parent)) {
                     (Some(found), _) => found,
                     (None, Some(wanted)) => built_in(wanted)?,
                     (None, None) => return Err(Refusal::NoTemplate(parent.into()).into_error()),
@@ -189,9 +211,10 @@ impl ImageBuild {
             // Building `python` from `python` means the image, and not the last build.
             _ if name == self.request.name => None,
             // `FROM docker` means the image too, since Dockerfiles had it before Airlock did.
-            _ => self.catalog.find(&self.request.owner, name)?.filter(|found| !is_built_in_record(found)),
+            _ => self.catalog.find(&self.request.owner, name).filter(|found| !is_built_in_record(found)),
         };
         if let Some(template) = &found {
+            self.pinned.add(&template.image);
             runtime.block_on(self.vms.launcher.fetch_image(&template.image))?;
         }
         Ok(found)
@@ -213,7 +236,7 @@ impl builder::Host for ImageBuild {
     }
 
     fn triggers(&self, name: &str) -> Result<Vec<String>, builder::Error> {
-        let found = self.catalog.find(&self.request.owner, name).map_err(|error| self.to_builder(error))?;
+        let found = self.catalog.find(&self.request.owner, name);
         Ok(found.map(|template| template.triggers).unwrap_or_default())
     }
 

@@ -18,6 +18,7 @@ use airlock_vmm::{Launch, Machine, StartMode, Vm, Vmm};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
 
+use super::cache::Caches;
 use crate::account::{Allocation, Ledger, Usage};
 use crate::guest;
 use crate::launcher::Launcher;
@@ -32,6 +33,7 @@ pub struct BuildVms {
     pub launcher: Arc<Launcher>,
     pub ledger: Ledger,
     pub gateway: Arc<Gateway>,
+    pub caches: Arc<Caches>,
     /// Steps take turns at a cache mount whose sharing is `locked`.
     pub cache_locks: Arc<KeyedLocks>,
 }

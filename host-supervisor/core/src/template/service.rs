@@ -20,20 +20,24 @@ use tokio::sync::{OwnedMutexGuard, RwLock, RwLockWriteGuard};
 
 use super::boot::BootSnapshots;
 use super::boot_cache::BootSnapshot;
+use super::budget::Budget;
 use super::build::ImageBuild;
 use super::build_vm::{BuildVms, Payer};
 use super::builder_memory;
 use super::builtin::{BuiltIn, is_reserved};
+use super::cache::Caches;
 use super::catalog::Catalog;
 use super::debian::DebianBuilder;
+use super::images::{Images, PinnedImages};
 use super::request::BuildRequest;
-use crate::account::{self, Usage};
+use crate::account::{self, Allocation, Resource, Usage};
 use crate::records::TemplateRecord;
 use crate::remote::RemoteStorage;
 use crate::store::Store;
 
 pub struct Templates {
     catalog: Arc<Catalog>,
+    images: Arc<Images>,
     boots: BootSnapshots,
     vms: BuildVms,
     store: Arc<Store>,
@@ -44,14 +48,21 @@ pub struct Templates {
     /// queue behind.
     builds: RwLock<()>,
     stopping: Arc<AtomicBool>,
-    /// Whatever rewrites the records of tags holds this.
-    tagging: tokio::sync::Mutex<()>,
+    /// Whatever rewrites the records of a template's tags holds that template's lock.
+    tagging: KeyedLocks,
 }
 
 impl Templates {
     pub(crate) fn new(vms: BuildVms, store: Arc<Store>, storage: Option<Arc<dyn RemoteStorage>>) -> Self {
+        let images = Images::load(&vms.home, store.clone());
+        let catalog = Arc::new(Catalog::new(store.clone(), images.clone()));
+        vms.ledger.add_meter(&catalog);
+        // Meters evict in this order, and an unused image is worth less than a cache.
+        vms.ledger.add_meter(&images);
+        vms.ledger.add_meter(&vms.caches);
         Self {
-            catalog: Arc::new(Catalog::new(store.clone())),
+            catalog,
+            images,
             boots: BootSnapshots::new(vms.clone()),
             vms,
             store,
@@ -63,9 +74,43 @@ impl Templates {
         }
     }
 
+    /// Takes in a change to the records, here or on another node.
+    pub(crate) fn reload(&self) -> Result<()> {
+        self.catalog.reload()
+    }
+
+    pub(crate) fn caches(&self) -> &Caches {
+        &self.vms.caches
+    }
+
+    /// Keeps an image from being evicted, for work that will write a record that refers to it.
+    pub(crate) fn pin_image(&self, id: &str) -> PinnedImages {
+        let pinned = PinnedImages::new(&self.images);
+        pinned.add(id);
+        pinned
+    }
+
+    /// Holds room for those of the names that the owner doesn't have yet.
+    pub(crate) fn reserve_names(&self, owner: &str, names: &BTreeSet<String>) -> Result<Allocation> {
+        let new =
+            names.iter().filter(|name| self.catalog.find(owner, name).is_none_or(|old| old.owner != owner));
+        let new = new.count();
+        self.vms.ledger.reserve(&Config::load(&self.vms.home)?, owner, Resource::Templates, new as u64)
+    }
+
+    async fn put_all(&self, templates: &[TemplateRecord]) -> Result<()> {
+        self.store.put_all(&Vec::from_iter(templates)).await?;
+        self.reload()?;
+        self.store.sync()
+    }
+
+    async fn lock_tags(&self, owner: &str, name: &str) -> OwnedMutexGuard<()> {
+        self.tagging.lock(&format!("{owner} {}", name.split(':').next().unwrap_or(name)), || {}).await
+    }
+
     /// Returns the owner's templates and the built-in ones, by name.
     pub fn list(&self, owner: &str) -> Result<Vec<TemplateRecord>> {
-        self.catalog.visible_to(owner)
+        Ok(self.catalog.visible_to(owner))
     }
 
     /// Returns the names of the templates, of any owner, whose images are on this host.
@@ -75,11 +120,11 @@ impl Templates {
             .map(|template| template.name)
     }
 
-    /// What was made from the template is not affected. Its files stay until `gc`.
+    /// What was made from the template is not affected. Its files stay until `gc` or an eviction.
     pub async fn remove(&self, owner: &str, name: &str) -> Result<TemplateRecord> {
-        let template = self.catalog.find(owner, name)?.filter(|template| template.owner == owner);
+        let template = self.catalog.find(owner, name).filter(|template| template.owner == owner);
         let template = template.ok_or_else(|| Refusal::NoTemplate(name.into()).into_error())?;
-        self.store.delete(&template).await.map(|()| template)
+        self.delete(&template).await.map(|()| template)
     }
 
     /// Builds a template under a name that a user chose. It must run to its end, since it ends its VMs.
@@ -103,7 +148,7 @@ impl Templates {
         progress: &Progress,
     ) -> Result<TemplateRecord> {
         let BuildRequest { owner, name, .. } = &wanted;
-        if let Some(template) = self.catalog.find(owner, name)? {
+        if let Some(template) = self.catalog.find(owner, name) {
             return Ok(template);
         }
         if let Some(built_in) = BuiltIn::named(name) {
@@ -119,7 +164,7 @@ impl Templates {
             return self.catalog.built_in(built_in, debian).await;
         }
         if owner != OPERATOR && name.contains('/') {
-            let found = self.catalog.published(name)?.into_iter().find(|template| template.name == *name);
+            let found = self.catalog.published(name).into_iter().find(|template| template.name == *name);
             return found.ok_or_else(|| Refusal::NoTemplate(name.clone()).into_error());
         }
         // A mistyped name must not fetch a stranger's image.
@@ -127,7 +172,7 @@ impl Templates {
             return Err(Refusal::NoTemplateOrImage(name.clone()).into_error());
         }
         let _name = self.lock_name(&wanted, progress).await;
-        match self.catalog.find(owner, name)? {
+        match self.catalog.find(owner, name) {
             Some(template) => Ok(template),
             None => Ok(self.build_locked(wanted, false, progress).await?.0),
         }
@@ -152,6 +197,9 @@ impl Templates {
         Box::pin(async move {
             let config = Config::load(&self.vms.home)?;
             request.size.machine()?;
+            // An SDK's build gets its names afterwards, by `alias`.
+            let names = request.sdk.is_none().then(|| request.name.clone()).into_iter().collect();
+            let _room = self.reserve_names(&request.owner, &names)?;
             let egress = self.vms.gateway.prepare(&request.owner, request.egress.clone())?;
             let request = BuildRequest { egress, ..request };
             let vmm = self.vms.launcher.vmm(request.backend, &config, progress).await?;
@@ -160,7 +208,11 @@ impl Templates {
             self.vms.launcher.check_open()?;
 
             let reserved = request.reserved;
+            let pinned = Arc::new(PinnedImages::new(&self.images));
             let image = ImageBuild {
+                images: self.images.clone(),
+                pinned: pinned.clone(),
+                budget: Arc::new(Budget::new(self.vms.caches.of(&request.owner), config.clone())),
                 catalog: self.catalog.clone(),
                 vms: self.vms.clone(),
                 config,
@@ -185,17 +237,23 @@ impl Templates {
                 }
                 None => None,
             };
-            self.store.put(&template).await?;
-            self.store.sync().map(|()| (template, tally))
+            self.put_all(std::slice::from_ref(&template)).await.map(|()| (template, tally))
         })
     }
 
     /// Gives a template more names, each a record of its own. A template that had one of them is replaced.
     pub(crate) async fn alias(&self, template: &TemplateRecord, names: &BTreeSet<String>) -> Result<()> {
-        let _tagging = self.tagging.lock().await;
-        let known = self.list(&template.owner)?;
         // The names are tags of one template.
-        let public_name = format!("{}/{}", template.owner, names.first().map_or("", String::as_str));
+        let first = names.first().map_or("", String::as_str);
+        let _tagging = self.lock_tags(&template.owner, first).await;
+        let _image = self.pin_image(&template.image);
+        let _room = self.reserve_names(&template.owner, names)?;
+        let known = self.list(&template.owner)?;
+        // A tag must not bring back an image that was evicted since the caller read the template.
+        if !known.iter().any(|known| known.image == template.image) {
+            return Err(Refusal::NoTemplate(template.name.clone()).into_error());
+        }
+        let public_name = format!("{}/{first}", template.owner);
         let is_public = !self.published(&public_name)?.is_empty();
         let record = |name: &String| {
             let old = known.iter().find(|old| old.owner == template.owner && old.name == *name);
@@ -209,26 +267,34 @@ impl Templates {
             }
         };
         let records: Vec<_> = names.iter().map(record).collect();
-        self.store.put_all(&Vec::from_iter(&records)).await?;
-        self.store.sync()
+        self.put_all(&records).await
     }
 
     pub(crate) fn published(&self, wanted: &str) -> Result<Vec<TemplateRecord>> {
-        self.catalog.published(wanted)
+        Ok(self.catalog.published(wanted))
     }
 
     /// Changes every tag of a template. Later tags and builds keep the choice.
     pub(crate) async fn set_public(&self, owner: &str, name: &str, is_public: bool) -> Result<()> {
-        let _tagging = self.tagging.lock().await;
-        let mut tags = self.catalog.tags(owner, name)?;
+        let _tagging = self.lock_tags(owner, name).await;
+        let mut tags = self.catalog.tags(owner, name);
         tags.iter_mut().for_each(|tag| tag.is_public = is_public);
-        self.store.put_all(&Vec::from_iter(&tags)).await?;
-        self.store.sync()
+        self.put_all(&tags).await
     }
 
     pub(crate) async fn delete(&self, template: &TemplateRecord) -> Result<()> {
-        let _tagging = self.tagging.lock().await;
-        self.store.delete(template).await
+        self.delete_all(std::slice::from_ref(template)).await
+    }
+
+    pub(crate) async fn delete_all(&self, templates: &[TemplateRecord]) -> Result<()> {
+        let deleting = async {
+            for template in templates {
+                let _tagging = self.lock_tags(&template.owner, &template.name).await;
+                self.store.delete(template).await?;
+            }
+            Ok(())
+        };
+        deleting.await.and(self.reload())
     }
 
     /// Returns the snapshot that sandboxes of this template and size start from.

@@ -17,7 +17,6 @@ use tokio::sync::OwnedMutexGuard;
 use tokio::task::block_in_place;
 
 use super::build_vm::{BuildVms, build_stopped};
-use super::cache::cache_folder;
 use super::cache_mounts::CacheMounts;
 use super::output::Output;
 use super::request::{BuildRequest, Source};
@@ -60,13 +59,12 @@ impl Steps {
     pub async fn run(&mut self, step: Step<'_>, layer: &mut dyn Write) -> Result<()> {
         let Step { vms, config, request, options, .. } = step;
         let secrets = StepSecrets::find(options, &request.build_secrets)?;
-        let folder = cache_folder(&vms.home, &request.owner);
-        let store = CacheMounts { folder, limit: config.builds.cache_mounts.0 };
+        let store = CacheMounts::new(vms.caches.of(&request.owner), config.clone());
         let _locks = step.lock_caches(&store).await?;
         if matches!(&request.source, Source::Dockerfile(_, inputs) if inputs.no_cache) {
             let caches = step_mounts::caches(options).map(|cache| store.path(cache));
             for cache in caches.filter(|cache| self.emptied.insert(cache.clone())) {
-                let _ = block_in_place(|| std::fs::remove_file(cache));
+                block_in_place(|| store.remove(&cache));
             }
         }
 

@@ -15,15 +15,15 @@ use airlock_vmm::{Machine, Size};
 use super::build_jobs::BuildJob;
 use super::scope::Tenant;
 use crate::records::TemplateRecord;
-use crate::template::{BuildRequest, SdkBuild, Source, build_stopped};
+use crate::template::{Budget, BuildRequest, SdkBuild, Source, build_stopped};
 
 /// Builds may also reach what the operator lists in this profile, since `*` covers no private mirror.
 const BUILDS_PROFILE: &str = "e2b-builds";
 /// A step may bring a script of ours with it.
 const STEP_BYTES: usize = 8 << 10;
 
-/// Puts the files that the recipe copies into an empty folder. It may block.
-type FillContext = Box<dyn FnOnce(&Path) -> Result<()> + Send>;
+/// Puts the files that the recipe copies into an empty folder, and returns what they are charged to. It may block.
+type FillContext = Box<dyn FnOnce(&Path) -> Result<Budget> + Send>;
 
 pub struct BuildSpec {
     pub recipe: Dockerfile,
@@ -98,7 +98,7 @@ impl Tenant {
     async fn build(&self, job: &Arc<BuildJob>, spec: BuildSpec, reserved: Machine) -> Result<()> {
         let context = self.supervisor().home().scratch()?;
         let private = self.supervisor().home().scratch()?;
-        tokio::task::block_in_place(|| (spec.fill_context)(context.path()))?;
+        let _context_bytes = tokio::task::block_in_place(|| (spec.fill_context)(context.path()))?;
         let docker_config = private.path().join("config.json");
         if let Some(login) = &spec.login {
             std::fs::write(&docker_config, login).context("keeping the login")?;

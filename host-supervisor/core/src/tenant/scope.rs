@@ -1,7 +1,6 @@
 //! The checks of owner.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use airlock_common::config::Config;
@@ -18,7 +17,7 @@ use crate::records::{SandboxRecord, TemplateRecord};
 use crate::sandbox::Sandbox;
 use crate::snapshot::Snapshot;
 use crate::supervisor::Supervisor;
-use crate::template;
+use crate::template::Budget;
 
 /// What all owners' requests share.
 pub struct Tenants {
@@ -142,6 +141,7 @@ impl Tenant {
     /// Gives a template more names. A template that had one of them is replaced.
     pub async fn alias_template(&self, template: TemplateRecord, names: BTreeSet<String>) -> Result<()> {
         self.check_owns(&template.owner)?;
+        self.check_config()?;
         let supervisor = self.supervisor().clone();
         spawn_uncancellable(async move { supervisor.templates().alias(&template, &names).await }).await
     }
@@ -149,17 +149,23 @@ impl Tenant {
     pub async fn remove_templates(&self, templates: Vec<TemplateRecord>) -> Result<()> {
         templates.iter().try_for_each(|template| self.check_owns(&template.owner))?;
         let supervisor = self.supervisor().clone();
-        spawn_uncancellable(async move {
-            for template in &templates {
-                supervisor.templates().delete(template).await?;
-            }
-            Ok(())
-        })
-        .await
+        spawn_uncancellable(async move { supervisor.templates().delete_all(&templates).await }).await
     }
 
-    pub fn cache_folder(&self) -> PathBuf {
-        template::cache_folder(self.supervisor().home(), &self.owner)
+    /// Refuses names that the owner's quota has no room for now.
+    pub fn check_template_names(&self, names: &BTreeSet<String>) -> Result<()> {
+        self.check_config()?;
+        self.supervisor().templates().reserve_names(&self.owner, names).map(drop)
+    }
+
+    /// Says whether the owner's cache has a file, which then counts as just used.
+    pub fn is_cached(&self, name: &str) -> bool {
+        tokio::task::block_in_place(|| self.supervisor().templates().caches().of(&self.owner).touch(name))
+    }
+
+    /// Returns an empty budget, for what the caller is about to store.
+    pub fn budget(&self) -> Result<Budget> {
+        Ok(Budget::new(self.supervisor().templates().caches().of(&self.owner), self.config()?))
     }
 
     pub fn secrets(&self) -> Vec<Arc<Secret>> {
@@ -180,6 +186,9 @@ impl Tenant {
         value: String,
         labels: BTreeMap<String, String>,
     ) -> Result<Arc<Secret>> {
+        if self.secret(&name).is_none() {
+            self.check_config()?;
+        }
         let new = NewSecret {
             owner: self.owner.clone(),
             name,

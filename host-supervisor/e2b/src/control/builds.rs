@@ -101,6 +101,7 @@ pub async fn request(Extension(tenant): Caller, body: Bytes) -> Outcome<(StatusC
         ));
     }
     let is_public = names::is_public(&tenant, name)?;
+    tenant.check_template_names(&aliases)?;
     let job = tenant.add_build(name, aliases, size)?;
     let reply = json!({
         "templateID": name, "buildID": names::uuid(&job.id), "names": [name], "aliases": [name],
@@ -119,7 +120,6 @@ pub async fn start(
     let plan = parse::<Plan>(&body)?;
     plan.unknown.refuse()?;
     tenant.check_config()?;
-    let owner = tenant.clone();
     let (recipe, sdk) = plan.recipe(&tenant, &job.name)?;
     let spec = BuildSpec {
         recipe,
@@ -130,7 +130,7 @@ pub async fn start(
         start: plan.start_cmd.clone().unwrap_or_default(),
         ready: plan.ready_cmd.clone().unwrap_or_default(),
         request_bytes: body.len(),
-        fill_context: Box::new(move |context| plan.unpack_context(&owner, context)),
+        fill_context: Box::new(plan.context_filler(&tenant)?),
     };
     tenant.start_build(job, spec, |error| Failure::from(error).message)?;
     Ok(StatusCode::ACCEPTED)

@@ -37,6 +37,7 @@ pub async fn create(
     if memory == Some(false) {
         return Err(Failure::unsupported("snapshots with memory: false"));
     }
+    tenant.check_config()?;
     let name = without_default_tag(name.as_deref().unwrap_or_default());
     if !name.is_empty() {
         ids::check_name(name)?;

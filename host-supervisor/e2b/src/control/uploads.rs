@@ -1,18 +1,22 @@
 //! The tar archives that a build's COPY steps read. They wait in the owner's build cache.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::time::Duration;
 
 use airlock_common::error::{Context, Result, error};
+use airlock_common::home::Home;
 use airlock_common::space;
 use airlock_common::units::{self, GIB};
 use airlock_core::keys::constant_time_eq;
+use airlock_core::template::Budget;
 use airlock_core::tenant::Tenant;
+use axum::body::BodyDataStream;
 use axum::extract::{Path, Request, State};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, Uri};
 use axum::{Extension, Json};
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
+use tokio::time::timeout;
 use tokio_stream::StreamExt;
 
 use super::extract::{App, Caller};
@@ -23,12 +27,17 @@ use crate::wire::authority;
 
 const MAX_UPLOAD: u64 = 16 * GIB;
 const LINK_TTL_S: u64 = 3600;
+/// An upload that stalls for this long is given up, so that it holds no storage.
+const MAX_SILENCE: Duration = Duration::from_secs(60);
+/// The rest of a refused body is read for this long, since most clients read the reply only after they have sent it.
+const MAX_DRAIN: Duration = Duration::from_secs(5);
 
-pub fn path(tenant: &Tenant, hash: &str) -> Result<PathBuf> {
+/// Returns the name of an upload's file in its owner's cache.
+pub fn file_name(hash: &str) -> Result<String> {
     if !(1..=128).contains(&hash.len()) || !hash.bytes().all(|c| c.is_ascii_alphanumeric()) {
         return Err(error!(Invalid, "the files' hash must be up to 128 letters and digits"));
     }
-    Ok(tenant.cache_folder().join(format!("upload-{hash}")))
+    Ok(format!("upload-{hash}"))
 }
 
 fn signature(server: &Server, owner: &str, hash: &str, expires: u64) -> String {
@@ -44,7 +53,7 @@ pub async fn link(
     let hash = parts.last().map_or("", String::as_str);
     let expires = units::since_epoch().as_secs() + LINK_TTL_S;
     let owner = tenant.owner();
-    let present = path(&tenant, hash)?.exists();
+    let present = tenant.is_cached(&file_name(hash)?);
     let signature = signature(&server, owner, hash, expires);
     let scheme = server.scheme;
     let host = authority(&request);
@@ -53,38 +62,58 @@ pub async fn link(
     Ok((StatusCode::CREATED, Json(json!({"present": present, "url": url}))))
 }
 
+/// Returns the owner for whom an upload's URL was signed, if it is such a URL and still holds.
+pub fn signer(server: &Server, uri: &Uri) -> Option<Tenant> {
+    let query = Query::try_from_uri(uri).ok()?;
+    let given = |name| page::parameter(&query, name).unwrap_or_default();
+    let hash = uri.path().rsplit('/').next()?;
+    let owner = given("owner");
+    let expires = given("expires").parse().ok()?;
+    let is_signed = constant_time_eq(given("signature"), &signature(server, owner, hash, expires));
+    let is_current = expires >= units::since_epoch().as_secs();
+    server.tenants.by_token(owner).filter(|_| is_signed && is_current)
+}
+
 pub async fn receive(
     State(server): App,
     Path((_, hash)): Path<(String, String)>,
-    query: Query,
     request: Request,
 ) -> Outcome<()> {
-    let given = |name| page::parameter(&query, name).unwrap_or_default();
-    let owner = given("owner");
-    let expires = given("expires").parse().unwrap_or(0);
-    let is_signed = constant_time_eq(given("signature"), &signature(&server, owner, &hash, expires));
-    let is_current = expires >= units::since_epoch().as_secs();
-    let tenant = server.tenants.by_token(owner).filter(|_| is_signed && is_current);
-    let tenant = tenant
+    let tenant = signer(&server, request.uri())
         .ok_or_else(|| Failure::unauthorized("the URL's signature is wrong or too old; ask for another"))?;
-    let destination = path(&tenant, &hash)?;
-    let scratch = server.supervisor.home().scratch()?;
+    let name = file_name(&hash)?;
+    let mut body = request.into_body().into_data_stream();
+    let outcome = save(server.supervisor.home(), tenant.budget()?, &name, &mut body).await;
+    if outcome.is_err() {
+        let _ = timeout(MAX_DRAIN, async { while let Some(Ok(_)) = body.next().await {} }).await;
+    }
+    outcome
+}
+
+async fn save(home: &Home, budget: Budget, name: &str, body: &mut BodyDataStream) -> Outcome<()> {
+    // Even a body that never comes takes a folder and a file.
+    budget.charge_or_advise_waiting(1)?;
+    let scratch = home.scratch()?;
     let saving = "saving the upload";
     let unfinished = scratch.path().join("upload");
     let mut file = std::fs::File::create(&unfinished).context(saving)?;
-    let mut body = request.into_body().into_data_stream();
+    let stalled =
+        |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the upload stalled for a minute; send it again");
     let mut total = 0;
-    while let Some(data) = body.next().await {
+    while let Some(data) = timeout(MAX_SILENCE, body.next()).await.map_err(stalled)? {
         let data = data.map_err(Failure::invalid)?;
-        total += data.len() as u64;
+        let bytes = data.len() as u64;
+        total += bytes;
         if total > MAX_UPLOAD {
             return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "an upload holds up to 16 GiB"));
         }
-        block_in_place(|| space::ensure_room(&file, data.len() as u64).and_then(|()| file.write_all(&data)))
+        budget.charge_or_advise_waiting(bytes)?;
+        block_in_place(|| space::ensure_room(&file, bytes).and_then(|()| file.write_all(&data)))
             .context(saving)?;
     }
-    let keep = || {
+    let keep = move || {
         file.sync_all()?;
+        let destination = budget.pin(name);
         std::fs::create_dir_all(destination.with_file_name(""))?;
         std::fs::rename(&unfinished, &destination)
     };

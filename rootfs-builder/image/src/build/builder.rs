@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::env::{BuildEnv, Tally};
 use super::inputs::Inputs;
 use super::rootfs::Rootfs;
 use super::{layers, stages};
 use crate::cache::Cache;
-use crate::{Dockerfile, Error, Host, Recipe, RegistrySettings, Sources, kernel};
+use crate::{Budget, Dockerfile, Error, Host, Recipe, RegistrySettings, Sources, kernel};
 
 pub struct Builder<'a> {
     pub(super) env: BuildEnv<'a>,
@@ -62,6 +63,11 @@ impl<'a> Builder<'a> {
 /// Gives the builder mirrors and shared logins. It is no method, since those are part of the public API.
 pub fn set_registries(builder: &mut Builder, settings: RegistrySettings) {
     builder.env.registries = settings;
+}
+
+/// Charges all that the builder writes to a budget.
+pub fn set_budget(builder: &mut Builder, budget: Arc<dyn Budget>) {
+    builder.env.cache.budget = Some(budget);
 }
 
 /// Does what [`Builder::write`] does, and adds the kernel's modules from the root image `modules`.

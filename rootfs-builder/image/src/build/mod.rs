@@ -16,7 +16,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
-pub use self::builder::{Builder, set_registries, write_with_modules};
+pub use self::builder::{Builder, set_budget, set_registries, write_with_modules};
 #[cfg(fuzzing)]
 pub(crate) use self::copy::Mode;
 pub use self::env::Tally;

@@ -106,8 +106,9 @@ impl MountSources<'_> {
 
     fn pack(&mut self, mount: &MountOptions) -> Result<MountFiles, Error> {
         let scratch = &self.env.scratch;
+        let budget = self.env.cache.budget.clone();
         let (files, top) = self.find(mount)?;
-        MountFiles::pack(files, top, scratch)
+        MountFiles::pack(files, top, scratch, budget)
     }
 
     fn find(&mut self, mount: &MountOptions) -> Result<(&dyn Files, NodeId), Error> {

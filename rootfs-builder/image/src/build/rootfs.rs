@@ -86,8 +86,10 @@ impl Rootfs {
             Some(unpacked) => unpacked,
             None => {
                 let file = NamedTempFile::new_in(scratch).at(scratch)?.into_temp_path();
-                let root =
-                    self.base.as_ref().map_or_else(|| Root::create(&file), |base| Root::copy(base, &file))?;
+                let root = match &self.base {
+                    Some(base) => Root::copy(base, &file, cache.budget.clone())?,
+                    None => Root::create(&file)?.within(cache.budget.clone()),
+                };
                 Unpacked { root, file, applied: 0 }
             }
         };

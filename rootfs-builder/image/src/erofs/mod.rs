@@ -13,6 +13,7 @@ use std::sync::Arc;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use self::format::{BLOCK, offset};
+use crate::budget::{self, Budget};
 use crate::error::{At, malformed};
 use crate::region::Region;
 use crate::tree::{Extent, Files, Store, Tree};
@@ -30,6 +31,7 @@ pub(crate) struct Image {
     buffered: usize,
     /// The inodes of the last seal start at this block.
     sealed_at: Option<u32>,
+    pub budget: Option<Arc<dyn Budget>>,
 }
 
 impl Image {
@@ -37,15 +39,27 @@ impl Image {
         let file = File::options().read(true).write(true).create(true).truncate(true).open(path).at(path)?;
         let buffer = vec![0; BUFFER_BYTES].into();
         // The first block is the superblock's.
-        Ok(Self { path: path.into(), file: file.into(), blocks: 1, buffer, buffered: 0, sealed_at: None })
+        Ok(Self {
+            path: path.into(),
+            file: file.into(),
+            blocks: 1,
+            buffer,
+            buffered: 0,
+            sealed_at: None,
+            budget: None,
+        })
     }
 
     /// Starts from a copy of an image that this module wrote.
-    pub(crate) fn copy(original: &Path, path: &Path) -> Result<(Self, Tree), Error> {
-        let mut image = Self::create(path)?;
+    pub(crate) fn copy(
+        original: &Path,
+        path: &Path,
+        budget: Option<Arc<dyn Budget>>,
+    ) -> Result<(Self, Tree), Error> {
+        let mut image = Self { budget, ..Self::create(path)? };
         let mut from = File::open(original).at(original)?;
         let (tree, blocks) = read::tree(&from).at(original)?;
-        limits::ensure_space(&image.file, offset(blocks) as usize).at(path)?;
+        budget::admit(image.budget.as_ref(), &image.file, offset(blocks) as usize).at(path)?;
         io::copy(&mut from, &mut &*image.file).at(path)?;
         image.blocks = blocks;
         Ok((image, tree))
@@ -68,7 +82,7 @@ impl Image {
         if data.chunks(BLOCK).all(|block| block == [0; BLOCK]) {
             return self.file.set_len(end).at(&self.path);
         }
-        limits::ensure_space(&self.file, data.len()).at(&self.path)?;
+        budget::admit(self.budget.as_ref(), &self.file, data.len()).at(&self.path)?;
         self.file.write_all_at(data, start).at(&self.path)
     }
 

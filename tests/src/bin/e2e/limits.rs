@@ -111,7 +111,6 @@ fn a_key_is_held_to_its_quota() {
         (&small, "/sandboxes".into()),
         (&large, "/sandboxes".into()),
         (&small, format!("/sandboxes/{first}/fork")),
-        (&small, format!("/sandboxes/{first}/snapshots")),
     ] {
         let reply = post(key, &path);
         assert!(
@@ -119,6 +118,8 @@ fn a_key_is_held_to_its_quota() {
             "{reply}"
         );
     }
+    let reply = post(&small, &format!("/sandboxes/{first}/snapshots"));
+    assert!(reply.contains("quota for snapshots is 0") && !reply.contains("retry-after"), "{reply}");
     let build = format!(r#"-s --noproxy * -H X-API-Key:{small} {url}/v3/templates -d"#);
     let reply = Cmd::new("curl").words(&build).arg(r#"{"name":"vast","minFreeDiskMb":900000}"#).ok();
     assert!(reply.contains("quota for disk"), "{reply}");

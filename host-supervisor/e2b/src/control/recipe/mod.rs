@@ -7,7 +7,7 @@ use std::path::Path;
 
 use airlock_common::error::Result;
 use airlock_core::records::TemplateRecord;
-use airlock_core::template::{self, SdkBuild};
+use airlock_core::template::{self, Budget, SdkBuild};
 use airlock_core::tenant::Tenant;
 use airlock_image::recipe::{Recipe, Stage, Word};
 use airlock_image::{Config, Dockerfile};
@@ -16,7 +16,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::steps::{Instruction, Steps};
-use super::names;
+use super::{names, uploads};
 use crate::failure::{Failure, Outcome, UnknownFields};
 
 /// The image that SDKs start from when they are given none.
@@ -86,9 +86,21 @@ impl Plan {
         Ok((Dockerfile::of_sdk(recipe, forced), sdk))
     }
 
-    pub fn unpack_context(&self, tenant: &Tenant, folder: &Path) -> Result<()> {
-        let mut hashes = self.steps.iter().filter_map(|step| step.files_hash.as_deref());
-        hashes.try_for_each(|hash| context::unpack(tenant, hash, folder))
+    /// Returns what unpacks the plan's uploads into a folder. Until that has run, none of them is evicted.
+    pub fn context_filler(
+        &self,
+        tenant: &Tenant,
+    ) -> Result<impl FnOnce(&Path) -> Result<Budget> + Send + use<>> {
+        let hashes: Vec<_> = self.steps.iter().filter_map(|step| step.files_hash.clone()).collect();
+        let budget = tenant.budget()?;
+        for name in hashes.iter().flat_map(|hash| uploads::file_name(hash)) {
+            budget.pin(&name);
+        }
+        Ok(move |folder: &Path| {
+            hashes.iter().try_for_each(|hash| context::unpack(&budget, hash, folder))?;
+            budget.unpin_all();
+            Ok(budget)
+        })
     }
 
     /// Returns a Docker config that holds the given login, and can name no credential helper.

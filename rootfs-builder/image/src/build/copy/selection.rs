@@ -135,7 +135,7 @@ impl<'a> Selection<'a> {
                 }
                 Kind::File(file) if found.unpack && found.is_archive(*file)? => {
                     let image = tempfile::NamedTempFile::new_in(scratch).at(scratch)?;
-                    let mut unpacked = Root::create(image.path())?;
+                    let mut unpacked = Root::create(image.path())?.within(env.cache.budget.clone());
                     unpacked.unpack(
                         compression::unpack_any(files.open(*file)?).map_err(malformed)?,
                         Form::Plain,
