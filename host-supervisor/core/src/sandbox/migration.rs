@@ -52,6 +52,14 @@ impl SandboxTask {
         Ok(Some(guard))
     }
 
+    /// A lost sandbox has only its disk, which may be newer than its last upload.
+    pub(super) async fn upload_if_lost(&self, next: &mut SandboxRecord) -> Result<Option<UploadGuard>> {
+        if !matches!(next.state, State::Lost { .. }) || next.needs_download() {
+            return Ok(None);
+        }
+        self.upload(next, &disk_path(&self.deps.home, &self.record), None, None).await
+    }
+
     /// A write that seemed to fail may have reached etcd. The upload before it may then be gone.
     pub(super) fn keep_newer_upload(&self, next: &mut SandboxRecord) {
         let recorded = self.deps.storage.as_ref().and_then(|storage| storage.last_upload(&next.id));
@@ -93,10 +101,9 @@ impl SandboxTask {
             self.pause(true).await?;
         }
         let mut next = self.record.clone();
-        let mut _upload = None;
-        if matches!(next.state, State::Lost { .. }) && !next.needs_download() {
-            _upload = self.upload(&mut next, &disk_path(&self.deps.home, &self.record), None, None).await?;
-        }
+        let _upload = self.upload_if_lost(&mut next).await?;
+        // Once its record names another node, that counts for its owner. A failure restores this.
+        self.allocation.set(Default::default());
         self.commit(next.moved_to(to)).await?;
         self.destroy("moved", to).await
     }

@@ -49,6 +49,7 @@ impl SandboxTask {
         // A request must not come back to a guest that has lost its processes, unasked.
         let wakes = policy.wakes && keep_memory;
         if let State::Lost { .. } = suspended.state {
+            let _upload = self.upload_if_lost(&mut suspended).await?;
             return self.commit(suspended).await;
         }
         self.pause_as(suspended, wakes, keep_memory).await
@@ -187,8 +188,11 @@ impl SandboxTask {
             live.vm.count_changes_from(&snapshot.folder);
         }
         if self.record.parent != snapshot.as_parent() {
-            // The checkpoint stands even if this fails. Only the sandbox would not know of it.
-            let _ = self.commit(SandboxRecord { parent: snapshot.as_parent(), ..next }).await;
+            let recorded = self.commit(SandboxRecord { parent: snapshot.as_parent(), ..next }).await;
+            // The checkpoint stands even if that fails. But a cluster promises to go back no further than it.
+            if upload.is_some() {
+                recorded?;
+            }
         }
         Ok(snapshot)
     }
