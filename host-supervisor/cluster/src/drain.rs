@@ -56,7 +56,12 @@ impl LocalNode {
         })?;
         sandbox.request(Request::HandOver { to: target.name.clone(), may_pause: true }).await?;
         if running_on.is_some() {
-            self.call(&target, PeerRequest::Wake { sandbox: record.id.clone() }).await?;
+            // To wake a sandbox twice does no harm, so a lost reply needs only another try.
+            let wake = PeerRequest::Wake { sandbox: record.id.clone() };
+            match self.try_call(&target, &wake).await {
+                Some(outcome) => outcome,
+                None => self.call(&target, wake).await,
+            }?;
         }
         Ok(())
     }

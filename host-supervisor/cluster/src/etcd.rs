@@ -17,6 +17,8 @@ const LOAD_DEADLINE: Duration = Duration::from_secs(60);
 pub enum Condition {
     /// Zero means that the key is absent.
     Modified(String, i64),
+    /// This is true of a key that is absent.
+    ModifiedBefore(String, i64),
     Exists(String),
     Leased(String, i64),
 }
@@ -151,6 +153,9 @@ impl Etcd {
         let compare = conditions.iter().map(|condition| match condition {
             Condition::Modified(key, at) => {
                 json!({"key": self.key(key), "target": "MOD", "mod_revision": at.to_string()})
+            }
+            Condition::ModifiedBefore(key, at) => {
+                json!({"key": self.key(key), "target": "MOD", "result": "LESS", "mod_revision": at.to_string()})
             }
             Condition::Exists(key) => {
                 json!({"key": self.key(key), "target": "VERSION", "result": "GREATER", "version": "0"})

@@ -6,7 +6,9 @@
 //! supervisor is open, [`Connection::join`] takes a lease and gives a [`LocalNode`], which is the core's
 //! [`Cluster`](airlock_core::cluster::Cluster).
 
+mod admission;
 mod bucket;
+mod claims;
 mod connection;
 mod drain;
 mod etcd;
@@ -21,8 +23,11 @@ mod peer_rpc;
 mod peers;
 mod placement;
 mod records;
+mod retries;
 mod service;
 mod storage;
+mod tally;
+mod usage;
 
 pub use self::connection::Connection;
 pub use self::local_node::LocalNode;

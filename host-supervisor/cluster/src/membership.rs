@@ -45,6 +45,7 @@ impl Connection {
         operator_advice: fn(&Refusal) -> String,
     ) -> Arc<LocalNode> {
         let node = LocalNode::new(self, supervisor, operator_advice);
+        node.share_account();
         tokio::spawn(node.clone().run_maintenance());
         tokio::spawn(node.clone().run_membership());
         node

@@ -2,19 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use airlock_common::error::Result;
+use airlock_common::error::{Result, error};
 use airlock_common::locks::lock;
 use airlock_core::records::SandboxRecord;
 use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
 
 use super::etcd::{Action, Condition, Etcd, KeyValue};
+use super::tally::Tally;
 
 pub const SANDBOXES: &str = "records/sandbox/";
+const WATCH_DEADLINE: Duration = Duration::from_secs(5);
 
 pub struct Mirror {
     pub(super) etcd: Etcd,
     replica: Mutex<Replica>,
+    advanced: Notify,
 }
 
 /// Changes come by the watch, in order, and sooner by this node's own reads and writes.
@@ -23,6 +28,7 @@ struct Replica {
     entries: BTreeMap<String, Entry>,
     /// Every change up to this revision is here.
     revision: i64,
+    tally: Tally,
 }
 
 struct Entry {
@@ -44,6 +50,7 @@ impl Replica {
             .as_deref()
             .filter(|_| key.starts_with(SANDBOXES))
             .and_then(|json| serde_json::from_str(json).ok());
+        self.tally.set(&key, value.as_deref(), sandbox.as_ref());
         // A deletion is remembered until the watch gets there, so that it can't bring the old value back.
         if value.is_some() || self.entries.contains_key(&key) {
             self.entries.insert(key, Entry { value, sandbox: sandbox.map(Arc::new), modified, known_at });
@@ -74,7 +81,7 @@ impl Replica {
 
 impl Mirror {
     pub fn new(etcd: Etcd) -> Self {
-        Self { etcd, replica: Mutex::default() }
+        Self { etcd, replica: Mutex::default(), advanced: Notify::new() }
     }
 
     /// Also returns the revision of its last change, which is zero if it is absent.
@@ -98,6 +105,27 @@ impl Mirror {
 
     pub fn sandboxes(&self) -> Vec<Arc<SandboxRecord>> {
         lock(&self.replica).under(SANDBOXES).filter_map(|entry| entry.sandbox.clone()).collect()
+    }
+
+    /// `read` also gets a revision, up to which the tally has every change.
+    pub fn with_tally<T>(&self, read: impl FnOnce(&Tally, i64) -> T) -> T {
+        let replica = lock(&self.replica);
+        read(&replica.tally, replica.revision)
+    }
+
+    /// Waits until every change up to a revision is here. One of the cluster's keys must have changed at it.
+    pub async fn reach(&self, revision: i64) -> Result<()> {
+        let reaching = async {
+            loop {
+                let advanced = self.advanced.notified();
+                if lock(&self.replica).revision >= revision {
+                    break;
+                }
+                advanced.await;
+            }
+        };
+        let behind = |_| error!(Unavailable, "this node's view of the cluster's etcd is behind; try again");
+        tokio::time::timeout(WATCH_DEADLINE, reaching).await.map_err(behind)
     }
 
     /// Brings one key up to date now.
@@ -126,10 +154,14 @@ impl Mirror {
     pub async fn load(&self) -> Result<()> {
         let (pairs, revision) = self.etcd.read(None).await?;
         let mut replica = lock(&self.replica);
-        replica.entries.retain(|_, entry| entry.known_at > revision);
+        let Replica { entries, tally, .. } = &mut *replica;
+        for (key, _) in entries.extract_if(.., |_, entry| entry.known_at <= revision) {
+            tally.set(&key, None, None);
+        }
         replica.revision = 0;
         pairs.into_iter().for_each(|pair| replica.update(pair, revision));
         replica.revision = revision;
+        self.advanced.notify_waiters();
         Ok(())
     }
 
@@ -139,6 +171,7 @@ impl Mirror {
         let take = |changes: Vec<KeyValue>| {
             let keys: Vec<String> = changes.iter().map(|change| change.key.clone()).collect();
             lock(&self.replica).follow(changes);
+            self.advanced.notify_waiters();
             changed(&keys);
         };
         self.etcd.watch(revision, take).await

@@ -17,7 +17,7 @@ use super::records::record_key;
 
 const MAX_MESSAGE: usize = 256 << 20;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PeerRequest {
     /// This is refused unless the sandbox is paused.
@@ -45,17 +45,25 @@ type PeerReply = Result<Vec<SandboxRecord>, (i32, String)>;
 impl LocalNode {
     /// The node may be this one.
     pub(crate) async fn call(&self, node: &Node, request: PeerRequest) -> Result<Vec<SandboxRecord>> {
+        let silent = || Err(error!(Unavailable, "node {} did not answer; try again", node.name));
+        self.try_call(node, &request).await.unwrap_or_else(silent)
+    }
+
+    /// Returns `None` if there was no reply. The node may then have done the work, or be doing it still.
+    pub(crate) async fn try_call(
+        &self,
+        node: &Node,
+        request: &PeerRequest,
+    ) -> Option<Result<Vec<SandboxRecord>>> {
         if node.name == self.name() {
-            return self.run(request).await;
+            return Some(self.run(request.clone()).await);
         }
         let request =
             axum::extract::Request::post("/").body(Body::from(serde_json::json!(request).to_string()));
-        let reply = self.connection.peers.send(node.address, request.context("asking another node")?).await;
-        let silent = || error!(Unavailable, "node {} did not answer; try again", node.name);
-        let reply =
-            to_bytes(reply.map_err(|_| silent())?.into_body(), MAX_MESSAGE).await.map_err(|_| silent())?;
-        let reply: PeerReply = serde_json::from_slice(&reply).map_err(|_| silent())?;
-        reply.map_err(|(code, message)| from_status(tonic::Status::new(code.into(), message)))
+        let reply = self.connection.peers.send(node.address, request.ok()?).await.ok()?;
+        let reply: PeerReply =
+            serde_json::from_slice(&to_bytes(reply.into_body(), MAX_MESSAGE).await.ok()?).ok()?;
+        Some(reply.map_err(|(code, message)| from_status(tonic::Status::new(code.into(), message))))
     }
 
     /// Answers another node's [`Self::call`].

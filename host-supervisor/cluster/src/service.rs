@@ -39,6 +39,18 @@ impl Cluster for LocalNode {
         self.records.mirror.sandboxes()
     }
 
+    fn made_under(&self, owner: &str, key: &str) -> Option<Arc<SandboxRecord>> {
+        self.records_under(owner, key).pop()
+    }
+
+    async fn begin_create(&self, owner: &str, key: &str) -> Result<Option<Arc<SandboxRecord>>> {
+        self.find_or_clear(owner, key).await
+    }
+
+    async fn settle(&self, owner: &str, key: &str) -> Result<Vec<SandboxRecord>> {
+        self.settle_request(owner, key).await
+    }
+
     fn fits_here(&self, requirements: &Requirements) -> bool {
         let load = self.loads().remove(self.name()).unwrap_or_default();
         self.node(self.name()).is_some_and(|node| node.fits(load, requirements))

@@ -3,12 +3,24 @@
 use std::sync::Arc;
 
 use airlock_common::error::Result;
+use airlock_common::ids;
 use airlock_vmm::{Machine, VmmVersion};
 use async_trait::async_trait;
 
 use crate::records::{SandboxRecord, State};
 use crate::sandbox::Sandbox;
 use crate::supervisor::ForkOptions;
+
+const NODE_KEY_PREFIX: &str = "airlock-node-";
+
+/// Returns an idempotency key for a request that a node passes on, and that has none.
+pub fn new_idempotency_key() -> String {
+    format!("{NODE_KEY_PREFIX}{}", ids::new())
+}
+
+pub fn is_made_by_node(idempotency_key: &str) -> bool {
+    idempotency_key.starts_with(NODE_KEY_PREFIX)
+}
 
 /// What a node must have in order to run a sandbox.
 pub struct Requirements<'a> {
@@ -46,6 +58,15 @@ pub trait Cluster: Send + Sync {
     async fn fresh_sandbox(&self, id: &str) -> Result<Option<Arc<SandboxRecord>>>;
 
     fn sandboxes(&self) -> Vec<Arc<SandboxRecord>>;
+
+    /// Finds the sandbox that a create with this idempotency key has made.
+    fn made_under(&self, owner: &str, key: &str) -> Option<Arc<SandboxRecord>>;
+
+    /// As [`Self::made_under`], but if there is none, it clears the way for a new try on this node.
+    async fn begin_create(&self, owner: &str, key: &str) -> Result<Option<Arc<SandboxRecord>>>;
+
+    /// Returns what a request that got no reply has made. If that is nothing, it never will make anything.
+    async fn settle(&self, owner: &str, key: &str) -> Result<Vec<SandboxRecord>>;
 
     fn fits_here(&self, requirements: &Requirements) -> bool;
 

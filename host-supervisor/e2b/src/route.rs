@@ -1,7 +1,7 @@
 //! In a cluster, tells the core what a request is for, and passes the request to the node that the core names.
 
 use airlock_common::units::MIB;
-use airlock_core::cluster::Requirements;
+use airlock_core::cluster::{Requirements, new_idempotency_key};
 use airlock_core::template::BASE;
 use airlock_core::tenant::{Intent, Route, Router, Tenant, Unreachable};
 use airlock_http::{Forwarded, Forwarder};
@@ -106,10 +106,10 @@ impl Routing<'_> {
             _ => Failure::invalid(rejection),
         })?;
         let request = || Request::from_parts(head.clone(), Body::from(body.clone()));
-        if let Some(key) = header(&head.headers, IDEMPOTENCY_KEY)
-            && let Some(route) = self.router.to_earlier_create(tenant, key).await?
-        {
-            return self.follow(route, request()).await;
+        let clients_key = header(&head.headers, IDEMPOTENCY_KEY);
+        if let Some(route) = clients_key.and_then(|key| self.router.to_earlier_create(tenant, key)) {
+            // If that node can't be reached, this one answers from the record.
+            return self.follow(route, request()).await.or_else(|_| Ok(Routed::Here(request())));
         }
         let params = serde_json::from_slice::<Value>(&body).unwrap_or_default();
         let template = params["templateID"].as_str().unwrap_or(BASE);
@@ -128,14 +128,39 @@ impl Routing<'_> {
             },
             None => Requirements { template, machine: size.machine()?, vmm: None },
         };
-        let routed = self.follow(self.router.to_new_sandbox(&requirements), request()).await;
-        // The node may have died, or have less room than it seemed to.
-        let has_failed = match &routed {
-            Ok(Routed::Answered(reply)) => [429, 503].contains(&reply.status().as_u16()),
-            Ok(Routed::Here(_)) => false,
-            Err(_) => true,
+        let Route::Forward { node } = self.router.to_new_sandbox(&requirements) else {
+            return Ok(Routed::Here(request()));
         };
-        if has_failed && self.router.fits_here(&requirements) { Ok(Routed::Here(request())) } else { routed }
+        let key = clients_key.map_or_else(new_idempotency_key, String::from);
+        let mut keyed = request();
+        keyed.headers_mut().insert(IDEMPOTENCY_KEY, HeaderValue::try_from(&key).map_err(Failure::invalid)?);
+        let failed = match self.forward_whole(&node, keyed).await {
+            // A write that failed may have left a record with no VM, which a try with the same key would find.
+            Ok(reply) if reply.status() == StatusCode::SERVICE_UNAVAILABLE && clients_key.is_some() => {
+                match self.router.settle_create(tenant, &key).await? {
+                    Some(_) => return Ok(Routed::Answered(reply)),
+                    None => Ok(Routed::Answered(reply)),
+                }
+            }
+            // The node may have less room than it seemed to.
+            Ok(reply) if [429, 503].contains(&reply.status().as_u16()) => Ok(Routed::Answered(reply)),
+            Ok(reply) => return Ok(Routed::Answered(reply)),
+            Err(failure) => match self.router.settle_create(tenant, &key).await? {
+                Some(record) => {
+                    let made = Json(control::with_tokens(self.server, &record));
+                    return Ok(Routed::Answered((StatusCode::CREATED, made).into_response()));
+                }
+                None => Err(failure),
+            },
+        };
+        if self.router.fits_here(&requirements) { Ok(Routed::Here(request())) } else { failed }
+    }
+
+    /// A reply that breaks off counts as lost.
+    async fn forward_whole(&self, node: &str, request: Request) -> Outcome<Response> {
+        let (head, body) = self.forward(node, request).await?.into_parts();
+        let body = to_bytes(body, usize::MAX).await.map_err(|_| unreachable(node))?;
+        Ok(Response::from_parts(head, body.into()))
     }
 
     /// Adds the other nodes' samples to the request. A node that can't be reached has none.
@@ -188,18 +213,16 @@ impl Routing<'_> {
     }
 
     async fn forward(&self, node: &str, mut request: Request) -> Outcome<Response> {
-        let unreachable = || {
-            Failure::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                format_args!("node {node} can't be reached; try again"),
-            )
-        };
         if self.forwarded.hops >= MAX_HOPS {
-            return Err(unreachable());
+            return Err(unreachable(node));
         }
         let host = HeaderValue::try_from(authority(&request)).map_err(Failure::invalid)?;
         request.headers_mut().insert(HOST, host);
         let forwarded = Forwarded { hops: self.forwarded.hops + 1, ..self.forwarded };
-        self.forwarder.forward(node, request, forwarded).await.ok_or_else(unreachable)
+        self.forwarder.forward(node, request, forwarded).await.ok_or_else(|| unreachable(node))
     }
+}
+
+fn unreachable(node: &str) -> Failure {
+    Failure::new(StatusCode::SERVICE_UNAVAILABLE, format_args!("node {node} can't be reached; try again"))
 }

@@ -69,10 +69,15 @@ impl Ledger {
         allocation
     }
 
-    /// Returns how much of a resource an owner uses that no record shows to a cluster's other nodes.
-    pub fn used_on_node(&self, owner: &str, resource: Resource) -> u64 {
-        let held = lock(&self.0.totals).on_node.get(owner).map_or(0, |usage| usage[resource]);
-        held + self.meters().iter().map(|meter| meter.measure_on_node(owner, resource)).sum::<u64>()
+    /// Returns the part of an owner's use that no record shows to a cluster's other nodes.
+    pub fn used_on_node(&self, owner: &str) -> Usage {
+        let mut usage = lock(&self.0.totals).on_node.get(owner).copied().unwrap_or_default();
+        for meter in self.meters() {
+            for resource in Resource::ALL {
+                usage[resource] += meter.measure_on_node(owner, resource);
+            }
+        }
+        usage
     }
 
     /// Holds room for something that is about to be stored, until a meter sees it.
@@ -85,6 +90,18 @@ impl Ledger {
     ) -> Result<Allocation> {
         let mut allocation = self.allocation(owner);
         allocation.grow(config, resource, amount).map(|()| allocation)
+    }
+
+    /// Refuses what an owner's quota has no room for now. It holds nothing.
+    pub fn check_room(&self, config: &Config, owner: &str, wanted: Usage) -> Result<()> {
+        let quota = config.quota_of(owner);
+        Resource::ALL.into_iter().filter(|&resource| wanted[resource] > 0).try_for_each(|resource| {
+            resource.check(
+                &quota,
+                self.used(owner, resource).saturating_add(wanted[resource]),
+                wanted[resource],
+            )
+        })
     }
 
     /// Returns how much of a resource an owner uses.

@@ -36,6 +36,16 @@ pub trait RecordStore: Send + Sync {
     async fn delete(&self, kind: &str, id: &str) -> Result<()>;
     /// Reads never wait on the network.
     fn all(&self, kind: &str) -> Result<Vec<String>>;
+
+    /// Returns the bytes of all of an owner's records.
+    fn bytes_of(&self, _owner: &str) -> u64 {
+        0
+    }
+
+    /// Returns the bytes of one record, or zero if there is none.
+    fn size(&self, _kind: &str, _id: &str) -> u64 {
+        0
+    }
 }
 
 macro_rules! record {

@@ -39,6 +39,9 @@ impl Store {
         let Some(shared) = records.first().and_then(|first| self.shared_store_of(*first)) else {
             return self.local.put(&rows).await;
         };
+        if R::HAS_NODE && !rows[0].was_local {
+            return self.put_new(shared, &rows).await;
+        }
         shared.put(&rows).await?;
         if R::HAS_NODE {
             return self.local.put(&rows).await;
@@ -53,6 +56,17 @@ impl Store {
     /// Whether other nodes may change the record too.
     pub(crate) fn is_shared(&self, record: &impl Record) -> bool {
         self.shared_store_of(record).is_some()
+    }
+
+    /// The local copies come first. Another node may answer a create from the shared record alone, so a crash
+    /// must not leave that without its sandbox. A copy that the cluster lacks is evicted.
+    async fn put_new(&self, shared: &dyn RecordStore, rows: &[Row]) -> Result<()> {
+        self.local.put(rows).await?;
+        let outcome = shared.put(rows).await;
+        for row in rows.iter().filter(|_| outcome.is_err()) {
+            let _ = self.local.delete(row.kind, &row.id).await;
+        }
+        outcome
     }
 
     fn shared_store_of(&self, record: &impl Record) -> Option<&dyn RecordStore> {

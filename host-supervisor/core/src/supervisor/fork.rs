@@ -18,7 +18,7 @@ use super::launch::new_record;
 use super::registry::Supervisor;
 use crate::launcher::RestoreOptions;
 use crate::layout::DISK_FILE;
-use crate::records::{SandboxRecord, TimeoutPolicy};
+use crate::records::{SandboxRecord, TimeoutPolicy, with_idempotency_key};
 use crate::sandbox::Sandbox;
 use crate::snapshot::Snapshot;
 
@@ -51,6 +51,13 @@ pub struct ForkOptions {
     pub timeout_policy: Option<TimeoutPolicy>,
     pub notes: serde_json::Value,
     pub expires_ms: Option<u64>,
+}
+
+impl ForkOptions {
+    /// A cluster records the children of one key only once.
+    pub fn under_key(self, idempotency_key: &str) -> Self {
+        Self { notes: with_idempotency_key(self.notes, Some(idempotency_key)), ..self }
+    }
 }
 
 /// Forks must run to their end, since they clean up after a failure.

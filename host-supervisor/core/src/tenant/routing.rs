@@ -97,16 +97,19 @@ impl Router<'_> {
     }
 
     /// Routes a create that is a retry to the sandbox which its first try made.
-    pub async fn to_earlier_create(&self, tenant: &Tenant, idempotency_key: &str) -> Result<Option<Route>> {
-        match self
-            .cluster
-            .sandboxes()
-            .into_iter()
-            .find(|record| tenant.was_made_under(idempotency_key, record))
-        {
-            Some(record) => self.to_sandbox(&record.id, Intent::Describe, true).await.map(Some),
-            None => Ok(None),
-        }
+    pub fn to_earlier_create(&self, tenant: &Tenant, idempotency_key: &str) -> Option<Route> {
+        let record = self.cluster.made_under(&tenant.owner, idempotency_key)?;
+        Some(self.to_node(record.node().filter(|node| self.cluster.is_alive(node)).map(String::from)))
+    }
+
+    /// Returns the sandbox of a create that was passed on and got no reply. If there is none, there will be none.
+    pub async fn settle_create(
+        &self,
+        tenant: &Tenant,
+        idempotency_key: &str,
+    ) -> Result<Option<SandboxRecord>> {
+        let made = self.cluster.settle(&tenant.owner, idempotency_key).await?;
+        Ok(made.first().map(|record| self.cluster.effective_record(record)))
     }
 
     /// A request for another owner's sandbox stays here, where it is not found.
@@ -164,11 +167,16 @@ impl Router<'_> {
         }
         if cluster.is_alive(node) {
             let is_wanted_here = intent == Intent::Resume && is_paused && cluster.fits_here(&requirements);
-            if !is_wanted_here || cluster.request_hand_over(node, id).await.is_err() {
+            if !is_wanted_here {
                 return Ok(Route::Forward { node: node.into() });
             }
-            cluster.fresh_sandbox(id).await?;
-            return cluster.receive(id).await.map(|_| Route::Here);
+            // The reply may be lost, or another node may have been quicker, so only the record tells.
+            let _ = cluster.request_hand_over(node, id).await;
+            return match cluster.fresh_sandbox(id).await?.as_ref().and_then(|record| record.node()) {
+                Some(node) if node != cluster.this_node() => Ok(Route::Forward { node: node.into() }),
+                Some(_) => cluster.receive(id).await.map(|_| Route::Here),
+                None => Ok(Route::Here),
+            };
         }
         match decide_orphan(intent, is_authorized, is_paused, record.last_upload().is_some()) {
             Orphan::Describe => return Ok(Route::Describe(cluster.effective_record(&record).into())),

@@ -44,18 +44,17 @@ pub struct NewSandbox {
 }
 
 impl Tenant {
-    /// Makes a sandbox, unless this node has one that was made under the same idempotency key. `prepare` runs
-    /// only if it has none, so a retry succeeds even if the request would no longer be valid.
+    /// Makes a sandbox, unless one was made under the same idempotency key, on any node. `prepare` runs only if
+    /// none was, so a retry succeeds even if the request would no longer be valid.
     pub async fn create<E: From<Error>>(
         &self,
         idempotency_key: Option<&str>,
         prepare: impl FnOnce() -> Result<NewSandbox, E>,
-    ) -> Result<Sandbox, E> {
+    ) -> Result<SandboxRecord, E> {
         let mut first_try = None;
         if let Some(key) = idempotency_key {
             first_try = Some(self.all.creating.lock(&format!("{} {key}", self.owner), || {}).await);
-            let is_it = |sandbox: &Sandbox| sandbox.with_record(|record| self.was_made_under(key, record));
-            if let Some(earlier) = self.supervisor().list().into_iter().find(is_it) {
+            if let Some(earlier) = self.earlier_create(key).await? {
                 return Ok(earlier);
             }
         }
@@ -64,13 +63,26 @@ impl Tenant {
         let tenant = self.clone();
         let creating = spawn_uncancellable(async move {
             let _first_try = first_try;
-            tenant.create_now(new).await
+            Ok(tenant.create_now(new).await?.view().record)
         });
-        Ok(creating.await?)
+        let outcome = creating.await;
+        if let (Err(_), Some(cluster), Some(key)) = (&outcome, &self.all.cluster, idempotency_key)
+            && let Some(winner) = cluster.made_under(&self.owner, key)
+            && winner.node() != Some(cluster.this_node())
+        {
+            return Ok(cluster.effective_record(&winner));
+        }
+        Ok(outcome?)
     }
 
-    pub(super) fn was_made_under(&self, idempotency_key: &str, record: &SandboxRecord) -> bool {
-        record.owner == self.owner && record.idempotency_key() == Some(idempotency_key)
+    async fn earlier_create(&self, key: &str) -> Result<Option<SandboxRecord>> {
+        let is_it =
+            |record: &SandboxRecord| record.owner == self.owner && record.idempotency_key() == Some(key);
+        if let Some(local) = self.supervisor().list().into_iter().find(|sandbox| sandbox.with_record(is_it)) {
+            return Ok(Some(local.view().record));
+        }
+        let Some(cluster) = &self.all.cluster else { return Ok(None) };
+        Ok(cluster.begin_create(&self.owner, key).await?.map(|record| cluster.effective_record(&record)))
     }
 
     async fn create_now(&self, new: NewSandbox) -> Result<Sandbox> {
@@ -126,13 +138,12 @@ impl Tenant {
     pub async fn fork(&self, source: Sandbox, count: u32, ttl_ms: u64) -> Result<Vec<SandboxRecord>> {
         let parent = source.view().record;
         self.check_owns(&parent.owner)?;
-        // Each node of a cluster has a quota of its own.
-        if self.all.cluster.is_none() {
-            account::check_fits(
-                &self.config()?,
-                &self.owner,
-                Usage::of(parent.setup.machine, true).times(count.into()),
-            )?;
+        let config = self.config()?;
+        let wanted = Usage::of(parent.setup.machine, true).times(count.into());
+        account::check_fits(&config, &self.owner, wanted)?;
+        // The nodes of a cluster would each admit their own part, and so make only some of the children.
+        if self.all.cluster.is_some() {
+            self.supervisor().ledger().check_room(&config, &self.owner, wanted)?;
         }
         let options = ForkOptions {
             timeout_policy: parent.timeout_policy,

@@ -64,9 +64,9 @@ pub async fn create(
     body: Bytes,
 ) -> Outcome<(StatusCode, Json<Value>)> {
     let new = parse(&body)?;
-    let sandbox =
+    let record =
         tenant.create(header(&headers, IDEMPOTENCY_KEY), || translate(&server, &tenant, new)).await?;
-    Ok((StatusCode::CREATED, Json(with_tokens(&server, &sandbox.view().record))))
+    Ok((StatusCode::CREATED, Json(with_tokens(&server, &record))))
 }
 
 fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<NewSandbox> {

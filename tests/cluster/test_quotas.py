@@ -1,0 +1,146 @@
+"""One quota holds on all nodes together, also while requests race through them."""
+
+import collections
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import e2b
+
+from harness import eventually
+
+SMALL = {"timeout": 600, "memoryMB": 192}
+
+
+class Owner:
+    def __init__(self, cluster, name, quota):
+        self.nodes = cluster.nodes
+        for node in self.nodes:
+            with (node.home.state / "config.toml").open("a") as config:
+                config.write(f"\n[quota.{name}]\n{quota}\n")
+        self.key = self.nodes[0].home.airlock("key", "create", "--owner", name)
+        eventually(
+            "the key", lambda: all(self.api(node, "GET", "/sandboxes").status == 200 for node in self.nodes)
+        )
+
+    def api(self, node, *request):
+        return node.api(*request, key=self.key)
+
+    def race(self, requests):
+        """Sends POSTs all at once, through the nodes in turn."""
+        with ThreadPoolExecutor(len(requests)) as pool:
+            turns = zip(itertools.cycle(self.nodes), requests)
+            return list(pool.map(lambda turn: self.api(turn[0], "POST", *turn[1]), turns))
+
+    def admitted(self, requests, resource):
+        """Each request that a race refuses gets a turn alone, since two can refuse each other."""
+        replies = [
+            reply if reply.status < 300 else self.api(self.nodes[0], "POST", *request)
+            for request, reply in zip(requests, self.race(requests), strict=True)
+        ]
+        refusals = [reply.json()["message"] for reply in replies if reply.status >= 300]
+        assert all(f"quota for {resource}" in refusal for refusal in refusals), refusals
+        return [reply for reply in replies if reply.status < 300]
+
+    def sandboxes(self, state):
+        """As all nodes list them."""
+
+        def agreed():
+            lists = [self.api(node, "GET", f"/v2/sandboxes?state={state}").json() for node in self.nodes]
+            ids = [[row["sandboxID"] for row in rows] for rows in lists]
+            return ids if ids.count(ids[0]) == len(ids) else None
+
+        return eventually("one list", agreed)[0]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for sandbox in self.sandboxes("running,paused"):
+            self.api(self.nodes[0], "DELETE", f"/sandboxes/{sandbox}")
+        for row in self.api(self.nodes[0], "GET", "/snapshots").json():
+            self.api(self.nodes[0], "DELETE", f"/templates/{row['snapshotID']}")
+
+
+def each(sandboxes, action, body=None):
+    return [
+        (f"/sandboxes/{sandbox}/{action}", {"timeout": 600} if body is None else body)
+        for sandbox in sandboxes
+    ]
+
+
+def test_creates_resumes_forks_snapshots_and_secrets_race_to_one_quota(cluster):
+    a, b, c = cluster.nodes
+    with Owner(cluster, "racer", "sandboxes = 5\nmemory = '576M'\nsnapshots = 1\nsecrets = 5") as owner:
+        assert len(owner.admitted([("/sandboxes", SMALL)] * 9, "memory")) == 3
+        first = owner.sandboxes("running")
+        assert [reply.status for reply in owner.race(each(first, "pause", {}))] == [204] * 3
+        assert owner.sandboxes("running") == []
+        assert len(owner.admitted([("/sandboxes", SMALL)] * 6, "sandboxes")) == 2
+        second = owner.sandboxes("running")
+        # A sandbox that moves needs no second place, and each node gets one of these to resume.
+        assert len(owner.admitted(each(first, "connect"), "memory")) == 1
+        assert len(owner.admitted(each(owner.sandboxes("running"), "snapshots", {}), "snapshots")) == 1
+
+        for sandbox in first:
+            assert owner.api(b, "DELETE", f"/sandboxes/{sandbox}").status == 204
+        assert sorted(owner.sandboxes("running,paused")) == sorted(second)
+        assert owner.api(c, "POST", f"/sandboxes/{second[0]}/fork", {"count": 2}).status == 429
+        assert len(owner.admitted(each(second * 2, "fork"), "memory")) == 1
+        assert len(owner.sandboxes("running")) == 3
+
+        secrets = [("/secrets", {"name": f"s{number}", "value": "made up"}) for number in range(30)]
+        assert len(owner.admitted(secrets, "secrets")) == 5
+
+    # Far from its quota, a burst has few conflicts. If writes took turns, most would be sent many times.
+    with Owner(cluster, "roomy", "") as owner:
+        before = cluster.etcd.requests()[0]
+        replies = owner.race(
+            [("/secrets", {"name": f"s{number}", "value": "made up"}) for number in range(48)]
+        )
+        spent = cluster.etcd.requests()[0] - before
+        print(f"48 secrets at once took {spent} transactions")
+        assert collections.Counter(reply.status for reply in replies) == {201: 48}
+        assert spent < 60
+        assert owner.api(a, "POST", "/sandboxes", SMALL).status == 201
+
+
+def test_a_build_counts_on_other_nodes_and_tags_race_to_one_quota(cluster):
+    with Owner(cluster, "builder", "memory = '512M'\ntemplates = 3") as owner:
+        options = cluster.nodes[0].options | {"api_key": owner.key}
+        template = e2b.Template().from_base_image()
+        e2b.Template.build(template, "app", memory_mb=192, **options)
+        tags = [("/templates/tags", {"target": "app", "tags": [f"v{number}"]}) for number in range(9)]
+        eventually(
+            "the template",
+            lambda: all(
+                owner.api(node, "GET", "/templates/app/tags").status == 200 for node in cluster.nodes
+            ),
+        )
+        assert len(owner.admitted(tags, "templates")) == 2
+
+        e2b.Template.build_in_background(template.run_cmd("sleep 30"), "app", memory_mb=512, **options)
+
+        def is_refused(node):
+            reply = owner.api(node, "POST", "/sandboxes", SMALL)
+            if reply.status == 201:
+                owner.api(node, "DELETE", f"/sandboxes/{reply.json()['sandboxID']}")
+            return reply.status == 429 and "with 512" in reply.json()["message"]
+
+        eventually("refusals by every node", lambda: all(map(is_refused, cluster.nodes)))
+        eventually("the build's end", lambda: not any(map(is_refused, cluster.nodes)))
+        assert e2b.Template.delete("app", **options)
+
+
+def test_a_sandbox_on_a_dead_node_counts_as_paused(cluster):
+    with Owner(cluster, "unlucky", "sandboxes = 2\nmemory = '192M'") as owner:
+        name = owner.api(cluster.nodes[0], "POST", "/sandboxes", SMALL).json()["clientID"]
+        own, other, _ = sorted(cluster.nodes, key=lambda node: node.name != name)
+        assert "quota for memory" in owner.api(other, "POST", "/sandboxes", SMALL).json()["message"]
+        own.kill()
+        try:
+            eventually("the loss", lambda: other.states()[name] == "lost")
+            second = owner.api(other, "POST", "/sandboxes", SMALL).json()["sandboxID"]
+            assert owner.api(other, "POST", f"/sandboxes/{second}/pause", {}).status == 204
+            assert "quota for sandboxes" in owner.api(other, "POST", "/sandboxes", SMALL).json()["message"]
+        finally:
+            own.start()
