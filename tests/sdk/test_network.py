@@ -101,6 +101,20 @@ def test_a_secret_reaches_its_host_and_not_the_guest(upstream, secret, create):
     assert "Authorization" not in upstream.seen[-1]
 
 
+def test_only_the_narrowest_hosts_header_rules_apply(upstream, create):
+    wide = header_rules(f"*.test:{upstream.port}", Key="wide", Extra="wide")
+    network = {"allow_out": ["api.test", "other.test"]}
+    sandbox = create(network={**network, "rules": wide | header_rules(upstream.api, Key="exact")})
+
+    def sent_to(host):
+        assert reaches(sandbox, host)
+        return upstream.seen[-1]["Key"], upstream.seen[-1]["Extra"]
+
+    assert (sent_to(upstream.api), sent_to(upstream.other)) == (("exact", None), ("wide", "wide"))
+    sandbox.update_network({**network, "rules": wide | {upstream.api: []}})
+    assert (sent_to(upstream.api), sent_to(upstream.other)) == ((None, None), ("wide", "wide"))
+
+
 def test_a_fork_keeps_the_rules_and_sees_a_rotation(upstream, secret, create):
     rules = header_rules(upstream.api, Key=e2b.Secret.fill("token"))
     [fork] = create(network={"allow_out": ["api.test"], "rules": rules}).fork()

@@ -13,11 +13,13 @@ use crate::prefixed_io::PrefixedIo;
 use crate::questions::ASK_TIMEOUT;
 use crate::session::Session;
 use crate::sniff::sniff;
-use crate::tcp::{IncomingConnection, Stream, Traffic};
+use crate::tcp::{IncomingConnection, SOCKET_BYTES, Stream, Traffic};
 use crate::upstream::Upstream;
 use crate::{dial, dns, inspect};
 
 const COPY_BUFFER_BYTES: usize = 64 << 10;
+/// The last part is for the SYN and a TLS hello, which are kept.
+pub const CONNECTION_BYTES: usize = SOCKET_BYTES + 2 * COPY_BUFFER_BYTES + (128 << 10);
 
 /// Logs a flow's end when dropped, which also covers the end of its VM.
 struct CloseLogger {
@@ -42,6 +44,11 @@ impl Drop for CloseLogger {
 }
 
 pub async fn serve(session: Arc<Session>, incoming: IncomingConnection) {
+    let mut memory = session.egress.reservation();
+    if let Err(over_quota) = memory.grow(CONNECTION_BYTES) {
+        return session
+            .record(Entry::about("connect", &session.destination(incoming.to())).denied(over_quota));
+    }
     if (*incoming.to().ip(), incoming.to().port()) == (GATEWAY, dns::PORT) {
         return incoming.accept(Arc::default(), |stream| dns::serve(session, stream)).await;
     }
@@ -98,7 +105,9 @@ pub async fn open(session: &Arc<Session>, to: Destination) -> Result<(Flow, Upst
     if session.egress.gateway.is_served(to.port) && allowed.iter().any(ResolvedAddress::is_local) {
         return Err(entry.denied("it leads to the supervisor itself").into());
     }
-    let (upstream, resolved) = dial::connect(&effective.settings, allowed, to.port).await.map_err(failed)?;
+    let bandwidth = &session.egress.share.bandwidth;
+    let (upstream, resolved) =
+        dial::connect(&effective.settings, allowed, to.port, bandwidth).await.map_err(failed)?;
     let approval = check(resolved).map_err(refused)?;
     Ok((Flow::new(session.clone(), to, resolved, approval), upstream))
 }
@@ -114,9 +123,9 @@ fn known_address(policy: &Policy, to: &Destination) -> Option<ResolvedAddress> {
 /// Returns once the rules decide the connection, one way or the other.
 async fn wait_for_answer(session: &Session, to: &Destination, entry: &Entry) -> Result<(), Box<Entry>> {
     let egress = &session.egress;
-    let mut revisions = egress.gateway.revisions();
+    let mut revisions = egress.revisions();
     let is_open = || {
-        let policy = &egress.effective_policy().policy;
+        let policy = &egress.loaded_policy().policy;
         policy.asks_about(to, known_address(policy, to))
     };
     if !is_open() {
@@ -164,7 +173,7 @@ struct ResetOnDrop(Option<Upstream>);
 
 impl Drop for ResetOnDrop {
     fn drop(&mut self) {
-        let _ = self.0.as_ref().map(|upstream| upstream.inner.set_zero_linger());
+        let _ = self.0.as_ref().map(|upstream| upstream.inner.stream.set_zero_linger());
     }
 }
 

@@ -8,8 +8,9 @@ use rustix::io::Errno;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::policy::{ResolvedAddress, Target};
+use crate::policy::{ResolvedAddress, Target, unwrap_ipv4};
 use crate::settings::{LOOKUP_TIMEOUT, Settings};
+use crate::share::Bandwidth;
 use crate::upstream::{self, Upstream};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,18 +42,23 @@ pub async fn resolve(settings: &Settings, target: &Target) -> Result<Vec<IpAddr>
 
 /// Asks the routing table whether an address is this host's. Nothing is sent.
 pub fn classify(address: IpAddr) -> ResolvedAddress {
+    // A NAT64 gateway would bring a connection back to the IPv4 address that is inside.
+    let inner = unwrap_ipv4(address);
+    ResolvedAddress { address, is_own: is_own(inner) || inner != address && is_own(address) }
+}
+
+fn is_own(address: IpAddr) -> bool {
     // IPv4 would pick the interface's first address for a secondary one, but refuses a foreign source.
     // IPv6 always picks the destination itself, if it is ours.
     let from = if address.is_ipv4() { address } else { Ipv6Addr::UNSPECIFIED.into() };
     let source = UdpSocket::bind((from, 0))
         .and_then(|socket| socket.connect((address, 9)).and_then(|()| socket.local_addr()));
-    let is_own = match source.map_err(|error| Errno::from_io_error(&error)) {
+    match source.map_err(|error| Errno::from_io_error(&error)) {
         Ok(source) => source.ip() == address,
         // A guest may be able to cause these errors, so they must not open anything.
         Err(Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::ADDRINUSE)) => true,
         Err(_) => false,
-    };
-    ResolvedAddress { address, is_own }
+    }
 }
 
 /// Connects to the first of these checked addresses that answers.
@@ -60,6 +66,7 @@ pub async fn connect(
     settings: &Settings,
     addresses: Vec<ResolvedAddress>,
     port: u16,
+    bandwidth: &Bandwidth,
 ) -> Result<(Upstream, ResolvedAddress)> {
     let racing = async {
         let mut remaining = addresses.into_iter().take(MAX_ADDRESSES);
@@ -68,9 +75,10 @@ pub async fn connect(
         loop {
             if let Some(resolved) = remaining.next() {
                 let proxy = settings.proxy.clone();
+                let bandwidth = bandwidth.clone();
                 let address = SocketAddr::new(resolved.address, port);
                 attempts.spawn(async move {
-                    upstream::open(proxy, address).await.map(|upstream| (upstream, resolved))
+                    upstream::open(proxy, address, &bandwidth).await.map(|upstream| (upstream, resolved))
                 });
             }
             tokio::select! {

@@ -86,17 +86,19 @@ impl Reply {
         } else {
             Box::new(upstream)
         };
+        let turns = &session.egress.share.turns;
         let mut tasks = JoinSet::new();
         if flow.approval.inspect {
             let (near, far) = tokio::io::duplex(PIPE_BYTES);
             let upstream = std::mem::replace(&mut server, Box::new(near));
             let flow = flow.clone();
-            tasks.spawn(
-                async move { drop(inspect::serve_local(&flow, Box::new(far), upstream, over_tls).await) },
-            );
+            let inspecting =
+                async move { drop(inspect::serve_local(&flow, Box::new(far), upstream, over_tls).await) };
+            tasks.spawn(turns.run(inspecting));
         }
-        let (sender, driver) = http_client::start_http(server, false).await.context("starting HTTP")?;
-        tasks.spawn(driver);
+        let (sender, driver) =
+            http_client::start_http(server, false, turns).await.context("starting HTTP")?;
+        tasks.spawn(turns.run(driver));
         let response =
             patiently(sender.send(request(url, to)?)).await?.context("the server gave no answer")?;
         Ok(Self { response, flow, _tasks: tasks })

@@ -1,21 +1,25 @@
 //! One sandbox's rules and audit log, which outlast its VMs.
 
 use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use airlock_common::OPERATOR;
 use airlock_common::error::{Result, error};
 use airlock_common::locks::lock;
 use airlock_common::task::BoxFuture;
+use tokio::sync::watch;
 
 use crate::audit::Audit;
 use crate::effective_policy::EffectivePolicy;
 use crate::gateway::{Gateway, check_count};
+use crate::owners::{self, Revision};
 use crate::policy::rule::{ALL_PORTS, Ports, Rule, WEB_PORTS};
 use crate::questions::{Question, Questions};
 use crate::rules::{Rules, RulesUpdate};
+use crate::share::{Bandwidth, Reservation, Share, Turns};
 
-/// A policy stays valid until the gateway's revision differs from this one.
+/// A policy stays valid until the sandbox's revision differs from this one.
 type CachedPolicy = (u64, Arc<EffectivePolicy>);
 
 /// The argument is an escaped "METHOD host/path". The future is dropped if the guest hangs up.
@@ -25,7 +29,11 @@ pub struct Egress {
     pub audit: Audit,
     pub(crate) gateway: Arc<Gateway>,
     pub(crate) questions: Questions,
+    pub(crate) share: Share,
     owner: String,
+    /// All of the owner's sandboxes add to this.
+    reserved_bytes: Arc<AtomicU64>,
+    revision: Arc<Revision>,
     rules: Mutex<(Rules, Option<CachedPolicy>)>,
     request_hook: Mutex<Option<RequestHook>>,
 }
@@ -33,11 +41,15 @@ pub struct Egress {
 impl Egress {
     /// The log is kept in `folder`.
     pub fn new(gateway: &Arc<Gateway>, owner: &str, rules: Rules, folder: PathBuf) -> Arc<Self> {
+        let (revision, reserved_bytes) = gateway.owners.add_sandbox(owner);
         Arc::new(Self {
             audit: Audit::new(folder),
             gateway: gateway.clone(),
             questions: Questions::default(),
+            share: Share { turns: Turns::default(), bandwidth: Bandwidth::new(&gateway.network_rate) },
             owner: owner.into(),
+            reserved_bytes,
+            revision,
             rules: Mutex::new((rules, None)),
             request_hook: Mutex::default(),
         })
@@ -71,7 +83,8 @@ impl Egress {
     pub fn pending(&self) -> Vec<Question> {
         let mut questions = self.questions.list();
         // One that has just been approved may not have left yet.
-        questions.retain(|question| self.effective_policy().policy.asks_about(&question.to, None));
+        let effective = self.effective_policy();
+        questions.retain(|question| effective.policy.asks_about(&question.to, None));
         questions
     }
 
@@ -115,7 +128,17 @@ impl Egress {
     /// Open connections are checked against the new rules.
     pub fn set_rules(&self, rules: Rules) {
         *lock(&self.rules) = (rules, None);
-        self.gateway.revise();
+        owners::revise(&self.revision);
+    }
+
+    /// The receiver hears of each change that could alter this sandbox's decisions.
+    pub(crate) fn revisions(&self) -> watch::Receiver<u64> {
+        self.revision.subscribe()
+    }
+
+    /// Returns an empty reservation of the owner's memory.
+    pub(crate) fn reservation(&self) -> Reservation {
+        Reservation::new(self.reserved_bytes.clone(), self.loaded_policy().settings.memory_quota(&self.owner))
     }
 
     /// The operator's sandboxes belong to no cluster, so no fence stops them.
@@ -123,16 +146,24 @@ impl Egress {
         if self.owner == OPERATOR { Ok(()) } else { self.gateway.fence.check() }
     }
 
+    /// Returns the policy for a new lookup, connection or request, which obeys the config as it is now.
     pub(crate) fn effective_policy(&self) -> Arc<EffectivePolicy> {
+        self.gateway.refresh();
+        self.loaded_policy()
+    }
+
+    /// Returns the policy without a look at the config's file.
+    pub(crate) fn loaded_policy(&self) -> Arc<EffectivePolicy> {
         if self.check_fence().is_err() {
             return Arc::new(EffectivePolicy::deny_all("this node has no lease"));
         }
-        let revision = self.gateway.revision();
+        let revision = *self.revision.borrow();
         let (rules, cached) = &mut *lock(&self.rules);
         cached.take_if(|(cached_revision, _)| *cached_revision != revision);
-        cached
-            .get_or_insert_with(|| (revision, Arc::new(self.gateway.effective_policy(&self.owner, rules))))
-            .1
-            .clone()
+        let build = || {
+            let memory = Reservation::new(self.reserved_bytes.clone(), None);
+            (revision, Arc::new(self.gateway.effective_policy(&self.owner, rules, memory)))
+        };
+        cached.get_or_insert_with(build).1.clone()
     }
 }

@@ -54,7 +54,7 @@ impl Flow {
 
     /// Waits until the policy no longer allows the flow as it is.
     pub async fn revoked(&self) -> FlowError {
-        let mut revisions = self.session.egress.gateway.revisions();
+        let mut revisions = self.session.egress.revisions();
         loop {
             if let Err(error) = self.recheck() {
                 return error;
@@ -64,7 +64,7 @@ impl Flow {
     }
 
     fn recheck(&self) -> Result<(), FlowError> {
-        let policy = &self.session.egress.effective_policy().policy;
+        let policy = &self.session.egress.loaded_policy().policy;
         if policy.check_connection(&self.to, Some(self.resolved)).map_err(FlowError::Refused)?.inspect
             && !self.approval.inspect
         {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,16 +14,17 @@ use airlock_common::fence::Fence;
 use airlock_common::home::Home;
 use airlock_common::locks::lock;
 use tokio::runtime::Handle;
-use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use crate::ca::CertificateAuthority;
 use crate::effective_policy::EffectivePolicy;
+use crate::owners::Owners;
 use crate::policy::rule::{Rule, WEB_PORTS};
 use crate::profiles::{self, Tool};
 use crate::rules::Rules;
 use crate::secrets::{Secret, SecretRecord, Secrets};
 use crate::settings::Settings;
+use crate::share::Reservation;
 
 /// Open connections see a changed config within this time. New ones check for themselves.
 const CONFIG_POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -35,8 +38,9 @@ pub struct Gateway {
     loaded: Mutex<LoadedSettings>,
     /// The supervisor itself listens on these ports.
     served_ports: Mutex<Vec<u16>>,
-    /// This counts the changes that could alter a decision.
-    revision: watch::Sender<u64>,
+    pub(crate) owners: Owners,
+    /// This follows the settings, so that each read and write can check it without a lock.
+    pub(crate) network_rate: Arc<AtomicU64>,
 }
 
 /// These are the inode, size and ctime of `config.toml` and of `resolv.conf`.
@@ -70,11 +74,12 @@ impl Gateway {
                 error: None,
             }),
             served_ports: Mutex::default(),
-            revision: watch::Sender::new(0),
+            owners: Owners::default(),
+            network_rate: Arc::default(),
         });
         let weak = Arc::downgrade(&gateway);
         tokio::spawn(async move {
-            while weak.upgrade().map(|gateway| gateway.revision()).is_some() {
+            while weak.upgrade().map(|gateway| gateway.refresh()).is_some() {
                 tokio::time::sleep(CONFIG_POLL_INTERVAL).await;
             }
         });
@@ -138,20 +143,18 @@ impl Gateway {
     ///
     /// The caller stores secrets, and must serialise this with the other two writers.
     pub fn insert_secret(&self, secret: Arc<Secret>) {
-        self.secrets.insert(secret);
-        self.revise();
+        self.secrets.insert(secret.clone());
+        self.owners.revise(&secret.record.owner);
     }
 
     pub fn remove_secret(&self, secret: &Secret) {
         self.secrets.remove(secret);
-        self.revise();
+        self.owners.revise(&secret.record.owner);
     }
 
     /// Replaces every owner's secrets with these.
     pub fn load_secrets(&self, records: Vec<SecretRecord>) -> Result<()> {
-        if self.secrets.replace_all(records)? {
-            self.revise();
-        }
+        self.secrets.replace_all(records)?.iter().for_each(|owner| self.owners.revise(owner));
         Ok(())
     }
 
@@ -171,27 +174,33 @@ impl Gateway {
 
     /// Makes every open connection check the policy again.
     pub fn revise(&self) {
-        self.revision.send_modify(|revision| *revision += 1);
+        self.owners.revise_all();
     }
 
-    pub(crate) fn revisions(&self) -> watch::Receiver<u64> {
-        self.revision.subscribe()
+    /// Loads the settings again if their files have changed. Every sandbox calls this, so it holds no lock
+    /// while it looks.
+    pub(crate) fn refresh(&self) {
+        let stamps = Some(self.stamps());
+        let mut loaded = lock(&self.loaded);
+        if loaded.stamps != stamps {
+            self.reload_if_changed(&mut loaded);
+        }
     }
 
-    pub(crate) fn revision(&self) -> u64 {
-        self.reload_if_changed(&mut lock(&self.loaded));
-        *self.revision.borrow()
-    }
-
-    fn reload_if_changed(&self, loaded: &mut LoadedSettings) {
+    fn stamps(&self) -> FileStamps {
         let stamp = |path: &Path| {
             path.metadata().ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
         };
-        let stamps = Some([stamp(&Config::path(&self.home)), stamp("/etc/resolv.conf".as_ref())]);
+        [stamp(&Config::path(&self.home)), stamp("/etc/resolv.conf".as_ref())]
+    }
+
+    fn reload_if_changed(&self, loaded: &mut LoadedSettings) {
+        let stamps = Some(self.stamps());
         if std::mem::replace(&mut loaded.stamps, stamps) == stamps {
             return;
         }
         loaded.error = Settings::load(&self.home).map(|settings| loaded.settings = Arc::new(settings)).err();
+        self.network_rate.store(loaded.settings.network_rate(), Relaxed);
         if loaded.error.is_some() {
             // The error would quote the line, which may hold the proxy's password.
             tracing::warn!(
@@ -201,8 +210,13 @@ impl Gateway {
         self.revise();
     }
 
-    pub(crate) fn effective_policy(&self, owner: &str, rules: &Rules) -> EffectivePolicy {
+    pub(crate) fn effective_policy(
+        &self,
+        owner: &str,
+        rules: &Rules,
+        memory: Reservation,
+    ) -> EffectivePolicy {
         let settings = lock(&self.loaded).settings.clone();
-        EffectivePolicy::new(owner, rules, settings, &self.secrets)
+        EffectivePolicy::new(owner, rules, settings, &self.secrets, memory)
     }
 }

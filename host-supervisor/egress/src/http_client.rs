@@ -11,7 +11,7 @@ use http_body_util::combinators::BoxBody;
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper::{Request, Response};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -20,6 +20,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use crate::dial;
 use crate::policy::{Destination, ResolvedAddress};
 use crate::settings::Settings;
+use crate::share::{Share, Turns};
 use crate::upstream::Upstream;
 
 pub const HTTP2: &[u8] = b"h2";
@@ -78,10 +79,14 @@ pub async fn start_tls(
     timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(Arc::new(config)).connect(name, upstream)).await?
 }
 
-pub async fn start_http(server: Box<dyn Io>, is_http2: bool) -> hyper::Result<(Sender, Driver)> {
+pub async fn start_http(
+    server: Box<dyn Io>,
+    is_http2: bool,
+    turns: &Turns,
+) -> hyper::Result<(Sender, Driver)> {
     let server = TokioIo::new(server);
     if is_http2 {
-        let mut builder = http2::Builder::new(TokioExecutor::new());
+        let mut builder = http2::Builder::new(turns.clone());
         builder
             .initial_stream_window_size(4 * STREAM_WINDOW)
             .initial_connection_window_size(4 * CONNECTION_WINDOW);
@@ -101,8 +106,9 @@ pub async fn open(
     to: &Destination,
     addresses: Vec<ResolvedAddress>,
     protocol: Protocol,
+    share: &Share,
 ) -> Result<Sender> {
-    let (upstream, _) = dial::connect(settings, addresses, to.port).await?;
+    let (upstream, _) = dial::connect(settings, addresses, to.port, &share.bandwidth).await?;
     let server: Box<dyn Io> = if protocol.over_tls {
         let protocols = vec![if protocol.is_http2 { HTTP2 } else { HTTP1 }.into()];
         let server = start_tls(settings, &to.target.to_string(), protocols, upstream).await;
@@ -110,7 +116,8 @@ pub async fn open(
     } else {
         Box::new(upstream)
     };
-    let (sender, driver) = start_http(server, protocol.is_http2).await.context("starting HTTP")?;
-    tokio::spawn(driver);
+    let (sender, driver) =
+        start_http(server, protocol.is_http2, &share.turns).await.context("starting HTTP")?;
+    tokio::spawn(share.turns.run(driver));
     Ok(sender)
 }

@@ -4,7 +4,7 @@
 //!
 //! A packet goes from `network` to `stack`, which hands DNS to `dns` and each TCP connection to
 //! `connection`. That asks `policy`, dials the server, and then either copies bytes or has `inspect`
-//! check each HTTP request. Every verdict goes to [`audit`].
+//! check each HTTP request. Every verdict goes to [`audit`]. `share` keeps one sandbox from crowding out the rest.
 
 pub mod audit;
 mod ca;
@@ -22,6 +22,7 @@ mod http_client;
 mod inspect;
 pub mod names;
 mod network;
+mod owners;
 mod policy;
 mod prefixed_io;
 mod profiles;
@@ -31,10 +32,13 @@ mod rules;
 pub mod secrets;
 mod session;
 mod settings;
+mod share;
 mod sniff;
 mod stack;
 mod suggest;
 mod tcp;
+#[cfg(test)]
+mod tests;
 mod upstream;
 
 pub use self::dial::classify;

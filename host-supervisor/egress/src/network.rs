@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use airlock_common::link::{Dialer, Io};
 use airlock_common::locks::lock;
+use airlock_common::task::BoxFuture;
 use airlock_protocol::net;
 use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -40,7 +41,7 @@ impl Network {
     ) -> Self {
         let stack = Arc::new(Stack::new(Session::new(egress, names_file)));
         let mut link = JoinSet::new();
-        link.spawn(maintain_link(stack.clone(), dialer.clone(), first_link));
+        link.spawn(link_task(&stack, &dialer, first_link));
         Self { stack, dialer, link: Mutex::new(link) }
     }
 
@@ -57,7 +58,7 @@ impl Network {
     pub fn release(&self) {
         let mut link = lock(&self.link);
         if link.is_empty() {
-            link.spawn(maintain_link(self.stack.clone(), self.dialer.clone(), None));
+            link.spawn(link_task(&self.stack, &self.dialer, None));
         }
     }
 
@@ -67,6 +68,10 @@ impl Network {
         self.stack.end().await;
         lock(&self.stack.session.names).close();
     }
+}
+
+fn link_task(stack: &Arc<Stack>, dialer: &Dialer, first_link: Option<Box<dyn Io>>) -> BoxFuture<'static, ()> {
+    stack.session.egress.share.turns.run(maintain_link(stack.clone(), dialer.clone(), first_link))
 }
 
 async fn maintain_link(stack: Arc<Stack>, dialer: Dialer, mut first_link: Option<Box<dyn Io>>) {
@@ -100,7 +105,7 @@ async fn receive(stack: &Stack, mut link: impl AsyncRead + Unpin) -> io::Result<
         }
         while let Some(packet) = net::take_packet(&mut buffer) {
             stack.receive(&packet);
-            // A flood from one guest must leave time for the others.
+            // A turn can end only between polls, so a flood must not make one long.
             tokio::task::coop::consume_budget().await;
         }
     }

@@ -1,4 +1,4 @@
-//! The `[egress]` table of `config.toml`, checked and ready for use.
+//! What the gateway needs of `config.toml`, checked and ready for use.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -25,6 +25,8 @@ pub const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
 pub struct Settings {
     pub limits: Arc<Limits>,
     pub proxy: Option<Proxy>,
+    /// The `[egress]` table has been taken out of this.
+    config: Config,
     profiles: BTreeMap<String, Vec<String>>,
     name_servers: Vec<SocketAddr>,
     extra_roots: Vec<CertificateDer<'static>>,
@@ -44,8 +46,9 @@ impl Settings {
     }
 
     pub fn load(home: &Home) -> Result<Self> {
-        let table = Config::load(home)?.egress;
-        let mut settings = Self { profiles: table.profiles, ..Self::default() };
+        let mut config = Config::load(home)?;
+        let table = std::mem::take(&mut config.egress);
+        let mut settings = Self { config, profiles: table.profiles, ..Self::default() };
         for (name, rules) in &settings.profiles {
             rules
                 .iter()
@@ -117,6 +120,14 @@ impl Settings {
             }
         }
         Ok(rules)
+    }
+
+    pub fn network_rate(&self) -> u64 {
+        self.config.limits.network_rate.0
+    }
+
+    pub fn memory_quota(&self, owner: &str) -> Option<u64> {
+        self.config.quota_of(owner).memory.map(|quota| quota.0)
     }
 
     pub fn has_profile(&self, name: &str) -> bool {

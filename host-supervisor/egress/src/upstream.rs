@@ -13,20 +13,22 @@ use percent_encoding::percent_decode_str;
 use tokio::net::TcpStream;
 
 use crate::prefixed_io::PrefixedIo;
+use crate::share::{Bandwidth, Throttled};
 
 /// The prefix holds any bytes that arrived with the proxy's response.
-pub type Upstream = PrefixedIo<TcpStream>;
+pub type Upstream = PrefixedIo<Throttled>;
 
-pub async fn open(proxy: Option<Proxy>, address: SocketAddr) -> Result<Upstream> {
-    match proxy {
+pub async fn open(proxy: Option<Proxy>, address: SocketAddr, bandwidth: &Bandwidth) -> Result<Upstream> {
+    let (prefix, stream) = match proxy {
         Some(proxy) => {
-            proxy.tunnel(address).await.context(format_args!("reaching {address} through the proxy"))
+            proxy.tunnel(address).await.context(format_args!("reaching {address} through the proxy"))?
         }
         None => {
             let stream = TcpStream::connect(address).await.and_then(with_nodelay);
-            Ok(PrefixedIo::new(Bytes::new(), stream.context(format_args!("connecting to {address}"))?))
+            (Bytes::new(), stream.context(format_args!("connecting to {address}"))?)
         }
-    }
+    };
+    Ok(PrefixedIo::new(prefix, bandwidth.throttle(stream)))
 }
 
 fn with_nodelay(stream: TcpStream) -> io::Result<TcpStream> {
@@ -54,7 +56,7 @@ impl Proxy {
     }
 
     /// The proxy is given the address, so that it can't resolve the name to another.
-    async fn tunnel(&self, address: SocketAddr) -> Result<Upstream, Box<dyn std::error::Error>> {
+    async fn tunnel(&self, address: SocketAddr) -> Result<(Bytes, TcpStream), Box<dyn std::error::Error>> {
         let stream = with_nodelay(TcpStream::connect(&self.authority).await?)?;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         let mut request = hyper::Request::connect(address.to_string()).header(HOST, address.to_string());
@@ -73,6 +75,6 @@ impl Proxy {
         let drive_connection = async { Ok(connection.with_upgrades().await.ok()) };
         let (upgraded, _) = tokio::try_join!(upgrade, drive_connection)?;
         let parts = upgraded.downcast::<TokioIo<TcpStream>>().map_err(|_| "the tunnel is of another type")?;
-        Ok(PrefixedIo::new(parts.read_buf, parts.io.into_inner()))
+        Ok((parts.read_buf, parts.io.into_inner()))
     }
 }

@@ -150,6 +150,11 @@ impl Network {
                     .push(tenant.header_rule(host, name, filling(value)?).map_err(Failure::invalid)?);
                 headers.entry(name).or_insert(if value.contains(REFERENCE) { value } else { "***" });
             }
+            if headers.is_empty() {
+                egress
+                    .headers
+                    .push(tenant.header_rule(host, "", Filling::Nothing).map_err(Failure::invalid)?);
+            }
             shown.insert(host, json!([{"transform": {"headers": headers}}]));
         }
         tenant.check_rules(&egress)?;

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use airlock_common::error::error;
 use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
 use airlock_common::text;
@@ -21,14 +22,19 @@ use super::{headers, sigv4, stray_placeholder};
 use crate::audit::{Entry, Outcome};
 use crate::effective_policy::EffectivePolicy;
 use crate::flow::Flow;
-use crate::http_client::{self, Protocol, Sender};
+use crate::http_client::{self, MAX_HEAD_BYTES, Protocol, STREAM_WINDOW, Sender};
 use crate::policy::rule::Rule;
 use crate::policy::{Request, RequestApproval};
 use crate::secrets::Revealed;
 use crate::session::MAX_REQUESTS;
+use crate::share::OverQuota;
 use crate::tcp::Socket;
 
 const MAX_LOGGED_BYTES: usize = 256;
+/// The values of one host's secrets may come to this, since the search for them takes hundreds of times more.
+const MAX_REVEALED_BYTES: usize = MAX_HEAD_BYTES;
+/// A request holds two heads, its secrets, and a part of each body that waits to be sent.
+const REQUEST_BYTES: usize = 2 * MAX_HEAD_BYTES + MAX_REVEALED_BYTES + 2 * STREAM_WINDOW as usize;
 
 /// The requests of one flow share this.
 pub struct Exchange {
@@ -52,6 +58,10 @@ enum ForwardError {
 fn deny(guard: &mut RequestGuard, status: StatusCode, reason: impl ToString) -> ForwardError {
     guard.update_entry(|entry| entry.denied(reason));
     ForwardError::Status(status)
+}
+
+fn over_quota(guard: &mut RequestGuard, reason: OverQuota) -> ForwardError {
+    deny(guard, StatusCode::TOO_MANY_REQUESTS, reason)
 }
 
 fn fail(guard: &mut RequestGuard, reason: impl ToString) -> ForwardError {
@@ -113,6 +123,7 @@ impl Exchange {
         let egress = &self.flow.session.egress;
         let effective = egress.effective_policy();
         let approval = self.check(&effective, &head, guard)?;
+        guard.memory.grow(REQUEST_BYTES).map_err(|reason| over_quota(guard, reason))?;
         let sender = self.sender.as_ref().map_err(|reason| fail(guard, reason))?;
         let (later, reopened);
         let (effective, approval, sender) = if approval.checkpoint {
@@ -128,8 +139,9 @@ impl Exchange {
             self.flow.session.record(guard.entry.clone().failed(error.advise(advice_for_log)));
             fail(guard, "a secret's value could not be had; `airlock egress log` says why")
         })?;
-        let patterns =
-            lock(&self.pattern_cache).patterns_of(revealed_secrets.iter().map(|(_, secret)| secret));
+        let patterns = lock(&self.pattern_cache)
+            .patterns_of(revealed_secrets.iter().map(|(_, secret)| secret), || egress.reservation())
+            .map_err(|reason| over_quota(guard, reason))?;
         headers::normalize(&mut head, &self.flow.to, is_websocket, patterns.is_some());
         let is_head = head.method == Method::HEAD;
         let traffic = guard.traffic.clone();
@@ -142,7 +154,7 @@ impl Exchange {
             .filter(|(index, _)| approval.secrets.contains(index))
             .map(|(index, revealed)| InScope { index: *index, secret: &effective.secrets[*index], revealed })
             .collect();
-        let injected = inject(&mut head, body.boxed(), &in_scope, &self.flow.session.buffered).await;
+        let injected = inject(&mut head, body.boxed(), &in_scope, &self.flow.session).await;
         let Injected { body, sent } = injected.map_err(|(status, reason)| deny(guard, status, reason))?;
         guard.entry.secrets =
             sent.iter().map(|&index| effective.secrets[index].record.name.clone()).collect();
@@ -194,7 +206,9 @@ impl Exchange {
             return Ok(None);
         }
         let effective = session.egress.effective_policy();
-        let reopening = Box::pin(http_client::open(&effective.settings, to, vec![*resolved], self.protocol));
+        let share = &session.egress.share;
+        let reopening =
+            Box::pin(http_client::open(&effective.settings, to, vec![*resolved], self.protocol, share));
         reopening.await.map(Some).map_err(|error| fail(guard, error))
     }
 
@@ -274,13 +288,24 @@ impl Exchange {
         approval: &RequestApproval<'_>,
     ) -> airlock_common::error::Result<Vec<(usize, Revealed)>> {
         let mut revealed_secrets = Vec::new();
+        let mut total_bytes = 0;
         for (index, secret) in effective.secrets.iter().enumerate() {
             if secret.grant.hosts.iter().any(|rule| rule.matches_host(&self.flow.to.target)) {
                 match secret.reveal().await {
-                    Ok(revealed) => revealed_secrets.push((index, revealed)),
+                    Ok(revealed) => {
+                        total_bytes += revealed.size();
+                        revealed_secrets.push((index, revealed));
+                    }
                     Err(error) if approval.secrets.contains(&index) => return Err(error),
                     Err(_) => {}
                 }
+            }
+            if total_bytes > MAX_REVEALED_BYTES {
+                let limit = MAX_REVEALED_BYTES >> 10;
+                return Err(error!(
+                    Invalid,
+                    "this host's secrets and header rules hold over {limit} KiB; give it fewer"
+                ));
             }
         }
         Ok(revealed_secrets)

@@ -14,7 +14,8 @@ use tokio::time::timeout;
 use super::sigv4::{Claim, Payload};
 use crate::http_client::Body;
 use crate::secrets::{Revealed, Secret, placeholder};
-use crate::session::MAX_BUFFERED_BYTES;
+use crate::session::{MAX_BUFFERED_BYTES, Session};
+use crate::share::Reservation;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -38,7 +39,7 @@ pub async fn inject(
     head: &mut Parts,
     mut body: Body,
     secrets: &[InScope<'_>],
-    budget: &Arc<Semaphore>,
+    session: &Session,
 ) -> Result<Injected, Rejection> {
     // A request that is signed with other keys, or with none, goes as it is.
     let signer = Claim::of(head).and_then(|claim| {
@@ -56,7 +57,8 @@ pub async fn inject(
         Payload::Undeclared => {
             let too_slow =
                 |_| (StatusCode::REQUEST_TIMEOUT, "the body to be signed came too slowly".to_owned());
-            let data = timeout(BODY_TIMEOUT, read_whole(body, budget)).await.map_err(too_slow)??;
+            let reading = read_whole(body, &session.buffered, session.egress.reservation());
+            let data = timeout(BODY_TIMEOUT, reading).await.map_err(too_slow)??;
             let hash = hex::encode(Sha256::digest(&data));
             body = Full::new(data).map_err(|never| match never {}).boxed();
             hash
@@ -92,8 +94,12 @@ fn fill_places(head: &mut Parts, secrets: &[InScope]) -> Result<Vec<usize>, Reje
 }
 
 /// It never waits for the budget, since two half-read bodies could wait for each other.
-async fn read_whole(mut body: Body, budget: &Arc<Semaphore>) -> Result<Bytes, Rejection> {
-    let mut whole = Buffered::default();
+async fn read_whole(
+    mut body: Body,
+    budget: &Arc<Semaphore>,
+    memory: Reservation,
+) -> Result<Bytes, Rejection> {
+    let mut whole = Buffered { data: Vec::new(), permit: None, memory };
     while let Some(frame) = body.frame().await {
         let frame =
             frame.map_err(|error| (StatusCode::BAD_REQUEST, format!("its body broke off: {error}")))?;
@@ -108,16 +114,20 @@ async fn read_whole(mut body: Body, budget: &Arc<Semaphore>) -> Result<Bytes, Re
             Some(held) => held.merge(permit),
             None => whole.permit = Some(permit),
         }
+        whole
+            .memory
+            .grow(data.len())
+            .map_err(|reason| (StatusCode::TOO_MANY_REQUESTS, reason.to_string()))?;
         whole.data.extend_from_slice(data);
     }
     Ok(Bytes::from_owner(whole))
 }
 
 /// A body counts against the budget for as long as anything holds its bytes.
-#[derive(Default)]
 struct Buffered {
     data: Vec<u8>,
     permit: Option<OwnedSemaphorePermit>,
+    memory: Reservation,
 }
 
 impl AsRef<[u8]> for Buffered {
@@ -130,9 +140,11 @@ impl AsRef<[u8]> for Buffered {
 async fn bodies_share_one_budget() {
     let budget = Arc::new(Semaphore::new(10));
     let body = || Full::new(Bytes::from("123456")).map_err(|never| match never {}).boxed();
-    let first = read_whole(body(), &budget).await.unwrap();
+    let read = |quota| read_whole(body(), &budget, Reservation::new(Arc::default(), quota));
+    let first = read(None).await.unwrap();
     assert_eq!(first, "123456");
-    assert_eq!(read_whole(body(), &budget).await.unwrap_err().0, StatusCode::PAYLOAD_TOO_LARGE);
+    assert_eq!(read(None).await.unwrap_err().0, StatusCode::PAYLOAD_TOO_LARGE);
     drop(first);
-    assert!(read_whole(body(), &budget).await.is_ok());
+    assert_eq!(read(Some(5)).await.unwrap_err().0, StatusCode::TOO_MANY_REQUESTS);
+    assert!(read(Some(6)).await.is_ok());
 }

@@ -9,6 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::audit::Entry;
 use crate::flow::Flow;
+use crate::share::Reservation;
 use crate::tcp::Traffic;
 
 /// Dropping this logs the request, and frees its slot.
@@ -19,13 +20,15 @@ pub struct RequestGuard {
     pub id: u64,
     /// This is `None` if the VM has too many requests in flight.
     pub slot: Option<OwnedSemaphorePermit>,
+    pub memory: Reservation,
 }
 
 impl RequestGuard {
     pub fn new(flow: Arc<Flow>, entry: Entry) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let slot = flow.session.requests.clone().try_acquire_owned().ok();
-        Self { entry, traffic: Arc::default(), flow, id: NEXT_ID.fetch_add(1, Relaxed), slot }
+        let memory = flow.session.egress.reservation();
+        Self { entry, traffic: Arc::default(), flow, id: NEXT_ID.fetch_add(1, Relaxed), slot, memory }
     }
 
     pub fn update_entry(&mut self, change: impl FnOnce(Entry) -> Entry) {

@@ -5,17 +5,28 @@ use std::sync::Arc;
 use aho_corasick::{AhoCorasick, MatchKind};
 use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use percent_encoding::utf8_percent_encode;
+use tokio::task::block_in_place;
 
 use crate::secrets::place::URL_ESCAPED;
 use crate::secrets::{Revealed, placeholder};
+use crate::share::{OverQuota, Reservation};
 
 /// A shorter encoding would turn up in replies by chance.
 const MIN_ENCODED_LEN: usize = 8;
+/// Larger patterns take milliseconds to build, which other tasks must not wait for.
+const MAX_QUICK_BYTES: usize = 2 << 20;
 
 /// Holds the forms that values may come back in, each with its replacement.
 pub struct Patterns {
     forms: Vec<(Vec<u8>, String)>,
     finder: AhoCorasick,
+    memory: Reservation,
+}
+
+/// Returns about the most that a secret adds to [`Patterns`]. Its forms come to 16 times its size, and the finder
+/// takes 32 bytes for each of their bytes, and tables for their first few.
+fn pattern_bytes(secret: &Revealed) -> usize {
+    if secret.is_scrubbed { (32 << 10) + 16 * 32 * secret.size() } else { 0 }
 }
 
 fn forms_of(secret: &Revealed) -> Vec<String> {
@@ -58,6 +69,7 @@ impl Patterns {
                 .build(forms.iter().map(|(form, _)| form))
                 .expect("values are far below its limits"),
             forms,
+            memory: Reservation::default(),
         })
     }
 
@@ -97,11 +109,20 @@ impl PatternCache {
     pub fn patterns_of<'a>(
         &mut self,
         secrets: impl Iterator<Item = &'a Revealed> + Clone,
-    ) -> Option<Arc<Patterns>> {
+        reservation: impl FnOnce() -> Reservation,
+    ) -> Result<Option<Arc<Patterns>>, OverQuota> {
         if !secrets.clone().eq(&self.0) {
-            *self = Self(secrets.clone().cloned().collect(), Patterns::of(secrets).map(Arc::new));
+            let bytes = secrets.clone().map(pattern_bytes).sum();
+            let mut memory = reservation();
+            memory.grow(bytes)?;
+            let build = || Patterns::of(secrets.clone());
+            let mut patterns = if bytes > MAX_QUICK_BYTES { block_in_place(build) } else { build() };
+            if let Some(patterns) = &mut patterns {
+                patterns.memory = memory;
+            }
+            *self = Self(secrets.cloned().collect(), patterns.map(Arc::new));
         }
-        self.1.clone()
+        Ok(self.1.clone())
     }
 }
 
@@ -174,6 +195,21 @@ mod tests {
                 String::from_utf8(patterns.replace(text.as_bytes())).unwrap().contains("airlock-secret-KEY"),
                 "{text}"
             );
+        }
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    async fn patterns_take_no_more_than_they_reserve() {
+        for len in [10, 100, 16 << 10] {
+            let value = (b'!'..=b'~').cycle().take(len).map(char::from).collect();
+            let secret = Revealed { value, is_scrubbed: true, ..Revealed::default() };
+            let within = |quota: usize| {
+                let reservation = || Reservation::new(Arc::default(), Some(quota as u64));
+                PatternCache::default().patterns_of([&secret].into_iter(), reservation)
+            };
+            let patterns = within(usize::MAX).unwrap().unwrap();
+            let forms: usize = patterns.forms.iter().map(|(form, _)| form.len()).sum();
+            assert!(within(forms + patterns.finder.memory_usage()).is_err(), "{len}");
         }
     }
 

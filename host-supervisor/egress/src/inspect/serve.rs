@@ -8,7 +8,7 @@ use airlock_common::link::Io;
 use airlock_common::locks::lock;
 use hyper::server::conn as server;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
@@ -27,6 +27,10 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(120);
 /// This applies to a request's headers, and so also to the wait between requests.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_STREAMS: u32 = 100;
+/// HTTP/1.1 has a buffer for reading and one for writing on each side, and TLS has smaller ones.
+const HTTP1_BYTES: usize = 6 * MAX_HEAD_BYTES;
+/// The guest may fill its connection's window, and the server its own, which is four times that.
+const HTTP2_BYTES: usize = HTTP1_BYTES + 5 * CONNECTION_WINDOW as usize;
 
 /// Holds both connections, ready for HTTP. If the server's failed, each request is told why.
 struct Transports {
@@ -60,10 +64,15 @@ async fn serve_requests(
     transports: Transports,
     guest_socket: Option<Arc<Socket>>,
 ) -> Result<(), FlowError> {
+    let turns = &flow.session.egress.share.turns;
+    let mut memory = flow.session.egress.reservation();
+    memory
+        .grow(if transports.is_http2 { HTTP2_BYTES } else { HTTP1_BYTES })
+        .map_err(|over_quota| FlowError::Denied(over_quota.to_string()))?;
     let connected = match transports.server {
-        Ok(server) => {
-            http_client::start_http(server, transports.is_http2).await.map_err(|error| error.to_string())
-        }
+        Ok(server) => http_client::start_http(server, transports.is_http2, turns)
+            .await
+            .map_err(|error| error.to_string()),
         Err(reason) => Err(reason),
     };
     let (sender, mut driver) = match connected {
@@ -82,7 +91,7 @@ async fn serve_requests(
     let service = service_fn(|request| exchange.clone().handle(request));
     // When the server hangs up, so does the gateway, once it has passed on what it has.
     let served = if transports.is_http2 {
-        let mut builder = server::http2::Builder::new(TokioExecutor::new());
+        let mut builder = server::http2::Builder::new(turns.clone());
         builder
             .auto_date_header(false)
             .max_concurrent_streams(MAX_STREAMS)
@@ -135,7 +144,7 @@ async fn handshake(flow: &Flow, mut guest: Stream, upstream: Upstream) -> Result
     let host = flow.to.target.to_string();
     let offered: Vec<Vec<u8>> =
         [HTTP2, HTTP1].map(Vec::from).into_iter().filter(|ours| protocols.contains(ours)).collect();
-    let effective = flow.session.egress.effective_policy();
+    let effective = flow.session.egress.loaded_policy();
     let server = http_client::start_tls(&effective.settings, &host, offered.clone(), upstream).await;
     let protocol = match &server {
         Ok(server) => server.get_ref().1.alpn_protocol().map(Vec::from),

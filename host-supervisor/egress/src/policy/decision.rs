@@ -19,7 +19,7 @@ pub struct Pin {
 pub struct Grant {
     pub secret: String,
     pub hosts: Vec<Rule>,
-    /// If this is set, those hosts need no allow rule.
+    /// If this is set, those hosts need no allow rule. It is unset for a header rule.
     pub allows: bool,
 }
 
@@ -37,6 +37,8 @@ pub struct Policy {
     pub allow: Vec<Rule>,
     pub deny: Vec<Rule>,
     pub grants: Vec<Grant>,
+    /// These hosts have a set of header rules that is empty.
+    pub no_headers: Vec<Rule>,
     pub checkpoint_on: Vec<Rule>,
     /// A connection that no rule covers waits for an answer.
     pub ask: bool,
@@ -89,6 +91,12 @@ pub struct Request {
 }
 
 impl Policy {
+    /// Returns about how many bytes of memory the sandbox's own rules take.
+    pub fn size(&self) -> usize {
+        let lists = [&self.allow, &self.deny, &self.no_headers, &self.checkpoint_on];
+        lists.into_iter().flatten().chain(self.secret_hosts()).map(Rule::size).sum()
+    }
+
     fn deny_rules(&self) -> impl Iterator<Item = &Rule> + Clone {
         self.limits.deny.iter().chain(&self.deny)
     }
@@ -227,8 +235,14 @@ impl Policy {
             rule.covers(to) && rule.surely_matches(method, path) && !method.eq_ignore_ascii_case("TRACE")
         };
         let scopes = self.grants.iter().map(|grant| grant.hosts.iter().find(in_scope));
-        let granted: Vec<(usize, &Rule)> =
+        let mut granted: Vec<(usize, &Rule)> =
             scopes.enumerate().filter_map(|(index, rule)| Some((index, rule?))).collect();
+        // Header rules don't merge: only those of the exact host, or else of the longest wildcard, apply.
+        let header_rules =
+            granted.iter().filter(|(index, _)| !self.grants[*index].allows).map(|(_, rule)| *rule);
+        let narrowest =
+            header_rules.chain(self.no_headers.iter().filter(in_scope)).map(Rule::specificity).max();
+        granted.retain(|(index, rule)| self.grants[*index].allows || Some(rule.specificity()) == narrowest);
         let is_safe = *over_tls || self.limits.plain.iter().any(|rule| rule.covers(to));
         let rule = match (
             allow_rules.find(|rule| rule.surely_matches(method, path)),

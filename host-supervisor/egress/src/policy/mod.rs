@@ -9,6 +9,7 @@ pub mod rule;
 #[cfg(test)]
 mod tests;
 
+pub use self::address::unwrap_ipv4;
 pub use self::decision::{ConnectionApproval, Grant, Limits, Pin, Policy, Refusal, Request, RequestApproval};
 pub use self::destination::{Destination, ResolvedAddress, Target};
 pub use self::pull::check_pull;

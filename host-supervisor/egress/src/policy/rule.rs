@@ -104,6 +104,22 @@ impl Rule {
         }
     }
 
+    /// Returns about how many bytes of memory it takes. Its host and its path are parts of its text.
+    pub fn size(&self) -> usize {
+        let methods = 2 * size_of_val(&self.methods[..]);
+        size_of::<Self>() + 2 * self.text.len() + size_of_val(&self.ports[..]) + methods
+    }
+
+    /// Of two rules that match one host, the one with more is the narrower.
+    pub fn specificity(&self) -> usize {
+        match &self.hosts {
+            Hosts::Any => 0,
+            Hosts::Name(_) => usize::MAX,
+            Hosts::Subdomains(suffix) => suffix.len(),
+            Hosts::Addresses(net) => net.prefix_len().into(),
+        }
+    }
+
     pub fn has_port(&self, port: u16) -> bool {
         self.ports.iter().any(|ports| ports.contains(&port))
     }

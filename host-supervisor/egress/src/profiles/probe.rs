@@ -18,6 +18,7 @@ use crate::http_client::{self, Protocol};
 use crate::policy::rule::{Rule, host_name};
 use crate::policy::{Destination, Policy, Target};
 use crate::settings::Settings;
+use crate::share::Share;
 
 const MAX_REDIRECTS: usize = 5;
 const MAX_PAGE_BYTES: usize = 4 << 20;
@@ -112,7 +113,7 @@ impl<'a> Probe<'a> {
             self.visited.push(to.clone());
         }
         let protocol = Protocol { is_http2: false, over_tls: url.scheme() == "https" };
-        let sender = http_client::open(self.settings, &to, addresses, protocol).await?;
+        let sender = http_client::open(self.settings, &to, addresses, protocol, &Share::default()).await?;
         let target = url.query().map_or_else(|| url.path().into(), |query| format!("{}?{query}", url.path()));
         let host = if url.port().is_some() { to.to_string() } else { to.target.to_string() };
         let request =

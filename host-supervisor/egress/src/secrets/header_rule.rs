@@ -8,10 +8,12 @@ use hyper::header::HeaderValue;
 use super::place::VALUE_MARK;
 use super::record::SecretRecord;
 use super::registry::Secrets;
-use super::secret::{REFERENCE_SOURCE, Secret, TEXT_SOURCE};
+use super::secret::{NO_SOURCE, REFERENCE_SOURCE, Secret, TEXT_SOURCE};
 use super::source::Source;
 
 pub enum Filling {
+    /// The rule sets no header, and so only keeps wider rules from its host.
+    Nothing,
     Text(String),
     /// The header gets the current value of one of the owner's secrets, at each request.
     Secret {
@@ -37,6 +39,7 @@ impl Secrets {
             ..SecretRecord::default()
         };
         match filling {
+            Filling::Nothing => return Ok(SecretRecord { source: NO_SOURCE.into(), ..record }),
             _ if header.contains(':') => {
                 return Err(error!(Invalid, "{}: a name can't hold a colon", subject()));
             }
@@ -70,11 +73,13 @@ impl Secrets {
     }
 
     pub(crate) fn as_secret(&self, rule: &SecretRecord) -> Result<Secret> {
-        let source = match rule.source.as_str() {
-            TEXT_SOURCE => self.seal.unseal(rule),
-            _ => self.find(&rule.owner, &rule.name).and_then(|named| self.seal.unseal(&named.record)),
+        let mut secret = match rule.source.as_str() {
+            TEXT_SOURCE => Secret::new(rule.clone(), self.seal.unseal(rule))?,
+            _ => {
+                let fetcher = self.find(&rule.owner, &rule.name).and_then(|named| named.fetcher.clone());
+                Secret::with_fetcher(rule.clone(), fetcher)?
+            }
         };
-        let mut secret = Secret::new(rule.clone(), source)?;
         secret.grant.allows = false;
         Ok(secret)
     }

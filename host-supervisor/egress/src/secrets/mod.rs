@@ -14,6 +14,6 @@ mod value;
 pub use self::header_rule::Filling;
 pub use self::record::SecretRecord;
 pub use self::registry::{NewSecret, Secrets};
-pub(crate) use self::secret::PLACEHOLDER_PREFIX;
+pub(crate) use self::secret::{NO_SOURCE, PLACEHOLDER_PREFIX};
 pub use self::secret::{Revealed, Secret, placeholder};
 pub use self::source::Source;

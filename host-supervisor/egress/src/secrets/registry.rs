@@ -1,6 +1,6 @@
 //! Holds every owner's secrets in memory. The caller stores their records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use airlock_common::error::{Context, Result, error};
@@ -47,26 +47,26 @@ impl Secrets {
         Ok(Self { seal: Seal::open(home)?, by_id: Mutex::default() })
     }
 
-    /// Returns whether any secret has changed. An unchanged one keeps its cached value.
-    pub(crate) fn replace_all(&self, records: Vec<SecretRecord>) -> Result<bool> {
+    /// Returns the owners whose secrets have changed. An unchanged secret keeps its cached value.
+    pub(crate) fn replace_all(&self, records: Vec<SecretRecord>) -> Result<BTreeSet<String>> {
         let mut by_id = lock(&self.by_id);
-        let is_unchanged =
-            |record: &SecretRecord| by_id.get(&record.id).is_some_and(|secret| secret.record == *record);
-        if records.len() == by_id.len() && records.iter().all(is_unchanged) {
-            return Ok(false);
-        }
-        let open = |record: SecretRecord| {
-            let id = record.id.clone();
-            let source = self.seal.unseal(&record);
-            let secret = if is_unchanged(&record) {
-                by_id[&id].clone()
-            } else {
-                Arc::new(Secret::new(record, source)?)
+        let mut changed = BTreeSet::new();
+        let mut next = BTreeMap::new();
+        for record in records {
+            let secret = match by_id.get(&record.id).filter(|secret| secret.record == record) {
+                Some(unchanged) => unchanged.clone(),
+                None => {
+                    changed.insert(record.owner.clone());
+                    let source = self.seal.unseal(&record);
+                    Arc::new(Secret::new(record, source)?)
+                }
             };
-            Ok((id, secret))
-        };
-        *by_id = records.into_iter().map(open).collect::<Result<_>>()?;
-        Ok(true)
+            next.insert(secret.record.id.clone(), secret);
+        }
+        let removed = by_id.values().filter(|secret| !next.contains_key(&secret.record.id));
+        changed.extend(removed.map(|secret| secret.record.owner.clone()));
+        *by_id = next;
+        Ok(changed)
     }
 
     pub fn find(&self, owner: &str, name: &str) -> Result<Arc<Secret>> {

@@ -1,5 +1,7 @@
 //! One secret: the hosts that it may go to, and its places in a request.
 
+use std::sync::Arc;
+
 use airlock_common::error::{Context, Result};
 use airlock_common::refusal::Refusal;
 use aws_credential_types::Credentials;
@@ -16,6 +18,8 @@ use crate::policy::rule::{Hosts, Rule, TLS_PORT};
 pub const TEXT_SOURCE: &str = "text";
 /// This is the `source` of a header rule that names a secret.
 pub const REFERENCE_SOURCE: &str = "reference";
+/// This is the `source` of a header rule that sets nothing.
+pub const NO_SOURCE: &str = "none";
 pub const PLACEHOLDER_PREFIX: &str = "airlock-secret-";
 
 /// The guest gets this in place of the value.
@@ -29,7 +33,8 @@ pub struct Secret {
     /// There is at least one, and only a service has more.
     places: Vec<Place>,
     git_place: Option<Place>,
-    fetcher: Result<Fetcher>,
+    /// The header rules that name a secret share this with it.
+    pub(super) fetcher: Result<Arc<Fetcher>>,
 }
 
 /// A value, ready to send. It has no `Debug`, so it can't slip into a log.
@@ -45,8 +50,18 @@ pub struct Revealed {
     pub is_scrubbed: bool,
 }
 
+impl Revealed {
+    pub(crate) fn size(&self) -> usize {
+        self.value.len() + self.tokens.iter().map(String::len).sum::<usize>()
+    }
+}
+
 impl Secret {
     pub(super) fn new(record: SecretRecord, source: Result<Source>) -> Result<Self> {
+        Self::with_fetcher(record, source.map(|source| Arc::new(Fetcher::new(source))))
+    }
+
+    pub(super) fn with_fetcher(record: SecretRecord, fetcher: Result<Arc<Fetcher>>) -> Result<Self> {
         let mut hosts =
             record.hosts.iter().map(|host| Rule::parse(host, TLS_PORT)).collect::<Result<Vec<_>>>()?;
         let matches_any_host = |rule: &Rule| match &rule.hosts {
@@ -68,7 +83,7 @@ impl Secret {
         let git_place =
             service.and_then(|service| service.git_user).map(|user| Place::Basic { user: user.into() });
         let grant = Grant { secret: record.name.clone(), hosts, allows: true };
-        Ok(Self { record, grant, places, git_place, fetcher: source.map(Fetcher::new) })
+        Ok(Self { record, grant, places, git_place, fetcher })
     }
 
     pub(crate) fn signs(&self) -> bool {
@@ -115,6 +130,6 @@ impl Secret {
 
     /// Makes the next request fetch the value again, after a server has refused it.
     pub fn invalidate(&self) {
-        self.fetcher.iter().for_each(Fetcher::invalidate);
+        self.fetcher.iter().for_each(|fetcher| fetcher.invalidate());
     }
 }

@@ -52,7 +52,7 @@ impl Stack {
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let mut tasks = lock(&self.tasks);
         while tasks.try_join_next().is_some() {}
-        tasks.spawn(task);
+        tasks.spawn(self.session.egress.share.turns.run(task));
     }
 
     /// Accepts arbitrary bytes, and never waits.

@@ -39,6 +39,27 @@ async fn sent_to_guest(stack: &Stack, port: u16) -> Segment {
     }
 }
 
+#[tokio::test]
+async fn an_owners_sandboxes_share_its_quota_of_memory() {
+    let quota = 3 * connection::CONNECTION_BYTES;
+    let (folder, gateway) = crate::tests::gateway(&format!("quota.default.memory = {quota}"));
+    let [first, second, strangers] = ["a", "a", "b"].map(|owner| {
+        let egress = Egress::new(&gateway, owner, Rules::default(), folder.path().into());
+        Stack::new(Session::new(egress, folder.path().join("names")))
+    });
+    let connects = async |stack: &Stack, port| {
+        let resolver = SocketAddrV4::new(GATEWAY, dns::PORT);
+        stack.receive(&segment(port, resolver, TcpControl::Syn, 0, None).to_packet(&[]));
+        sent_to_guest(stack, port).await.control == TcpControl::Syn
+    };
+    assert!(connects(&first, 1).await && connects(&first, 2).await && connects(&second, 1).await);
+    assert!(!connects(&second, 2).await && connects(&strangers, 1).await);
+    let refusal = second.session.egress.audit.forbidden();
+    assert!(refusal.contains("the gateway's memory"), "{refusal}");
+    first.end().await;
+    assert!(connects(&second, 3).await && connects(&second, 4).await && !connects(&second, 5).await);
+}
+
 #[test]
 fn no_packets_get_past_the_policy_or_break_the_stack() {
     let [open, blocked] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());

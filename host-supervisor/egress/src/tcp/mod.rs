@@ -6,4 +6,4 @@ mod socket;
 
 pub use self::incoming::{IncomingConnection, SocketTable};
 pub use self::outbox::Outbox;
-pub use self::socket::{Socket, Stream, Traffic};
+pub use self::socket::{SOCKET_BYTES, Socket, Stream, Traffic};

@@ -18,7 +18,9 @@ const MAX_QUEUED_BYTES: usize = 2 * BACKPRESSURE_BYTES;
 pub struct Outbox {
     buffer: Mutex<BytesMut>,
     filled: Notify,
-    pub emptied: Notify,
+    /// This wakes one waiting connection, which wakes the next if it leaves room. Waking all would cost more than
+    /// the packets do.
+    pub has_room: Notify,
 }
 
 impl Outbox {
@@ -42,7 +44,7 @@ impl Outbox {
         loop {
             std::mem::swap(buffer, &mut lock(&self.buffer));
             if !buffer.is_empty() {
-                return self.emptied.notify_waiters();
+                return self.has_room.notify_one();
             }
             self.filled.notified().await;
         }

@@ -24,6 +24,7 @@ use super::outbox::{Device, Outbox};
 
 const RECEIVE_BUFFER_BYTES: usize = 128 << 10;
 const SEND_BUFFER_BYTES: usize = 256 << 10;
+pub const SOCKET_BYTES: usize = RECEIVE_BUFFER_BYTES + SEND_BUFFER_BYTES;
 /// More is likely to follow a write this large, and can fill its last packet.
 const BULK_WRITE_BYTES: usize = 16 << 10;
 /// Keep-alives find the connections that the guest has silently dropped.
@@ -160,8 +161,8 @@ impl Socket {
 
     /// Sends, and resends, until the connection is over. What the guest sent can still be read after that.
     pub async fn drive(&self) -> CloseReason {
+        let mut was_offered_room = false;
         loop {
-            let emptied = self.outbox.emptied.notified();
             let (was_busy, delay) = {
                 let inner = &mut *lock(&self.inner);
                 let mut device = Device::new(&self.outbox, None);
@@ -169,6 +170,9 @@ impl Socket {
                     inner.close_abandoned(since);
                 }
                 inner.interface.poll(now(), &mut device, &mut inner.sockets);
+                if std::mem::take(&mut was_offered_room) && !device.was_busy {
+                    self.outbox.has_room.notify_one();
+                }
                 let timed_out = (inner.tcp().state() == State::Closed).then_some(CloseReason::Reset);
                 if let Some(close_reason) = inner.close_reason.or(timed_out).filter(|_| !device.was_busy) {
                     return close_reason;
@@ -182,7 +186,7 @@ impl Socket {
             };
             tokio::select! {
                 () = self.wake_driver.notified() => {}
-                () = emptied, if was_busy => {}
+                () = self.outbox.has_room.notified(), if was_busy => was_offered_room = true,
                 () = tokio::time::sleep(delay), if !was_busy => {}
             }
         }

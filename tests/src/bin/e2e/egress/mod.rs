@@ -2,6 +2,7 @@
 
 mod asking;
 mod audit;
+mod bandwidth;
 mod inspection;
 mod isolation;
 mod profiles;
@@ -18,6 +19,7 @@ pub fn tests() -> Vec<Test> {
     let modules = [
         rules::tests(),
         transport::tests(),
+        bandwidth::tests(),
         inspection::tests(),
         secrets::tests(),
         services::tests(),
