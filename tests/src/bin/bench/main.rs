@@ -15,13 +15,14 @@ mod workspace;
 
 use airlock_tests::{Home, backend, on_firecracker};
 
-const BENCHMARKS: [(&str, fn()); 18] = [
+const BENCHMARKS: [(&str, fn()); 19] = [
     ("create-cold", create::beside_a_cold_boot),
     ("create-pool", create::from_the_pool),
     ("create-restore", create::beside_the_bare_vmm),
     ("microsandbox", microsandbox::bench),
     ("peers", peers::bench),
     ("gateway", gateway::bench),
+    ("gateway-share", gateway::share),
     ("forks", scale::forks),
     ("idle", scale::idle),
     ("images-300mb", images::small),
