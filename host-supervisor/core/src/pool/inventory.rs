@@ -119,6 +119,10 @@ impl<S: Spec, T> Inventory<S, T> {
         self.0.values().filter(|group| group.spec.owner() == owner).map(|group| group.ready.len()).sum()
     }
 
+    pub fn is_another_short(&self, owner: &str) -> bool {
+        self.0.values().any(|group| group.spec.owner() != owner && group.ready.len() < group.target)
+    }
+
     fn shares(&self) -> HashMap<&str, Share> {
         let mut shares: HashMap<&str, Share> = HashMap::new();
         for group in self.0.values() {
@@ -315,6 +319,7 @@ mod tests {
     fn a_failed_refill_is_not_repeated_until_the_next_miss() {
         let mut pool = TestPool::new();
         pool.take(("a", 0));
+        assert!(pool.inventory.is_another_short("b") && !pool.inventory.is_another_short("a"));
         pool.inventory.finish(&("a", 0), None, pool.now);
         assert_eq!(pool.inventory.next_to_make(LIMITS), None);
         pool.take(("a", 0));

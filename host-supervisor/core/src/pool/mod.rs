@@ -23,6 +23,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use airlock_common::OPERATOR;
 use airlock_common::config::Config;
 use airlock_common::home::Home;
 use airlock_common::locks::lock;
@@ -39,6 +40,8 @@ use crate::monitor::Monitor;
 const MIN_REFILL_DELAY: Duration = Duration::from_millis(20);
 const MAX_REFILL_DELAY: Duration = Duration::from_millis(500);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// After this, a key's refill is given up as soon as another owner wants one.
+const MAX_CONTESTED_REFILL: Duration = Duration::from_secs(20);
 
 pub struct Pool {
     home: Home,
@@ -150,7 +153,13 @@ impl Pool {
         let started = Instant::now();
         let mut closers = self.closers.subscribe();
         let closing = async move { drop(closers.wait_for(|&count| count > 0).await) };
-        let spare = Spare::start(&self.home, &self.gateway, spec, closing)
+        let cancelled = async {
+            tokio::select! {
+                () = closing => {}
+                () = self.holds_others_up(&spec.owner), if spec.owner != OPERATOR => {}
+            }
+        };
+        let spare = Spare::start(&self.home, &self.gateway, spec, cancelled)
             .await
             .inspect_err(|error| tracing::info!(template = spec.template, "no spare was made: {error}"))
             .ok()?;
@@ -158,6 +167,14 @@ impl Pool {
         *lock(&self.last_refill_cpu_time) = cpu_time;
         self.monitor.count_refill(cpu_time);
         Some(Ready { memory: spare.private_memory().unwrap_or(spec.machine.memory_bytes), spare, started })
+    }
+
+    /// A key's template can make its guest as slow to answer as it likes.
+    async fn holds_others_up(&self, owner: &str) {
+        sleep(MAX_CONTESTED_REFILL).await;
+        while !lock(&self.inventory).is_another_short(owner) {
+            sleep(CHECK_INTERVAL).await;
+        }
     }
 
     /// A spare never takes what would have admitted a sandbox.

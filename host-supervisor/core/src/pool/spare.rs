@@ -99,7 +99,7 @@ impl Spare {
         };
         let warmed = tokio::select! {
             warmed = guest::within(BOOT_DEADLINE, warming) => warmed,
-            () = cancelled => Err(error!(Refused, "the pool was emptied")),
+            () = cancelled => Err(error!(Refused, "the pool was emptied, or others have waited too long")),
         };
         spare.live.vm.raise_priority().await;
         match warmed {

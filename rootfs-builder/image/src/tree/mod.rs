@@ -23,7 +23,7 @@ const PATH_MAX: usize = 4096;
 const MAX_SYMLINKS: u32 = 40;
 /// These estimate the memory that a name and a folder's map take, with the tables that writing an image adds.
 const NAME_BYTES: u64 = 400;
-const FOLDER_BYTES: u64 = 512;
+const FOLDER_BYTES: u64 = 640;
 
 /// Takes the contents of files as they stream past.
 pub(crate) trait Store {

@@ -17,7 +17,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// A key of the owner `guest`, with a server of its own.
+/// A key, with a server of its own.
 struct Key {
     url: String,
     key: String,
@@ -26,7 +26,11 @@ struct Key {
 
 impl Key {
     fn new(home: &Home) -> Self {
-        let key = home.airlock("key create --owner guest").ok();
+        Self::of(home, "guest")
+    }
+
+    fn of(home: &Home, owner: &str) -> Self {
+        let key = home.airlock("key create --owner").arg(owner).ok();
         let mut serve = home.airlock("serve --listen 127.0.0.1:0").start();
         Self { url: serve.line().replace("export E2B_API_URL=", ""), key, _serve: serve }
     }
@@ -197,25 +201,24 @@ fn a_keys_boot_snapshots_are_evicted_to_fit_its_storage() {
 
 fn a_keys_spares_are_bounded_and_cost_no_create() {
     let home = Home::fresh();
-    home.configure("[pool]\n[quota.guest]\nmemory = '1G'\nspares = 0");
+    home.configure("[pool]\n[quota]\nguest.memory = '512M'\nunpooled.spares = 0");
     let key = Key::new(&home);
-    let pair = || [(); 2].map(|()| key.create(512));
-    pair().iter().for_each(|sandbox| key.delete(sandbox));
+    let unpooled = Key::of(&home, "unpooled");
+    unpooled.delete(&unpooled.create(512));
     drop(Sandbox::create_in(&home, ""));
     home.await_spares(1);
+    unpooled.delete(&unpooled.create(512));
     key.delete(&key.create(512));
-    assert_eq!(home.hits_and_misses(), [0, 4], "the only spare is the operator's");
+    assert_eq!(home.hits_and_misses(), [0, 4], "the first spare is the operator's alone");
 
-    home.configure("[pool]\n[quota.guest]\nmemory = '512M'");
-    key.delete(&key.create(512));
+    // The key's sandbox and its spare are each as large as its quota.
     home.await_spares(2);
     let sandbox = key.create(512);
-    assert_eq!(home.hits_and_misses(), [1, 5]);
-    home.await_spares(2);
-
-    home.configure("[pool]\n[quota.guest]\nmemory = '256M'");
-    home.await_spares(1);
     drop(Sandbox::create_in(&home, ""));
-    assert_eq!(home.hits_and_misses(), [2, 5]);
+    assert_eq!(home.hits_and_misses(), [2, 4]);
+    home.await_spares(2);
     key.delete(&sandbox);
+
+    home.configure("[pool]\n[quota]\nguest.memory = '256M'");
+    home.await_spares(1);
 }
