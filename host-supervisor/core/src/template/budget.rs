@@ -99,8 +99,9 @@ impl Budget {
 }
 
 impl airlock_image::Budget for Budget {
+    /// A pull asks from a single-threaded runtime of its own, where an eviction's `block_in_place` would panic.
     fn allows(&self, bytes: u64) -> bool {
-        self.charge(bytes).is_ok()
+        std::thread::scope(|scope| scope.spawn(|| self.charge(bytes).is_ok()).join().unwrap_or(false))
     }
 
     fn uses(&self, name: &str) {
