@@ -1,18 +1,17 @@
 //! Keeps the gateway's secrets the same as their records.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use airlock_common::OPERATOR;
 use airlock_common::config::Config;
 use airlock_common::error::Result;
 use airlock_common::home::Home;
-use airlock_common::locks::{KeyedLocks, lock};
+use airlock_common::locks::KeyedLocks;
 use airlock_egress::Gateway;
 use airlock_egress::secrets::{NewSecret, Secret};
-use tokio::task::block_in_place;
 
 use crate::account::{Ledger, Meter, Resource};
-use crate::store::Store;
+use crate::store::{Reloads, Store};
 
 pub struct Secrets {
     home: Home,
@@ -21,9 +20,7 @@ pub struct Secrets {
     ledger: Ledger,
     /// The writers of one secret take turns, so that the store and the gateway see its changes in one order.
     writers: KeyedLocks,
-    /// A reload holds this from its read on, so that it can't undo a later change. Nothing waits on the network
-    /// under it.
-    applying: Mutex<()>,
+    reloads: Reloads,
 }
 
 impl Meter for Secrets {
@@ -51,17 +48,14 @@ impl Secrets {
             gateway,
             ledger: ledger.clone(),
             writers: KeyedLocks::default(),
-            applying: Mutex::default(),
+            reloads: Reloads::default(),
         });
         ledger.add_meter(&secrets);
         Ok(secrets)
     }
 
     pub(crate) fn reload(&self) -> Result<()> {
-        block_in_place(|| {
-            let _applying = lock(&self.applying);
-            self.gateway.load_secrets(self.store.all()?)
-        })
+        self.reloads.run(|| self.gateway.load_secrets(self.store.all()?))
     }
 
     pub fn list(&self) -> Vec<Arc<Secret>> {
@@ -99,7 +93,7 @@ impl Secrets {
         if self.store.is_shared(&secret.record) {
             return self.reload();
         }
-        let _applying = lock(&self.applying);
+        let _no_reload = self.reloads.exclude();
         change();
         Ok(())
     }

@@ -22,7 +22,12 @@ pub trait Meter: Send + Sync {
         0
     }
 
-    /// Frees `amount` from a cache, or what it can of that. The ledger asks before it refuses a request.
+    /// Returns the most that [`Self::evict`] could free now.
+    fn evictable(&self, _owner: &str, _resource: Resource) -> u64 {
+        0
+    }
+
+    /// Frees `amount`, which is no more than that, from a cache. The ledger asks before it refuses a request.
     fn evict(&self, _owner: &str, _resource: Resource, _amount: u64) {}
 }
 
@@ -104,6 +109,22 @@ impl Ledger {
         })
     }
 
+    /// Holds storage that a new sandbox needs. Only a quota that the operator has set refuses it, since an owner may
+    /// have held more than the default before there was one.
+    pub(crate) fn reserve_to_start(&self, config: &Config, owner: &str, bytes: u64) -> Result<Allocation> {
+        let sets_storage = |table: &str| config.quota.get(table).is_some_and(|quota| quota.storage.is_some());
+        if sets_storage(owner) || sets_storage("default") {
+            return self.reserve(config, owner, Resource::Storage, bytes);
+        }
+        let mut allocation = self.allocation(owner);
+        let wanted = Usage::default().with(Resource::Storage, bytes);
+        // The attempt evicts caches, if that makes room.
+        if allocation.change(&config.quota_of(owner), None, wanted, Ok(())).is_err() {
+            allocation.set(wanted);
+        }
+        Ok(allocation)
+    }
+
     /// Returns how much of a resource an owner uses.
     pub fn used(&self, owner: &str, resource: Resource) -> u64 {
         let held = lock(&self.0.totals).of(owner)[resource];
@@ -120,12 +141,19 @@ impl Ledger {
         self.meters().iter().map(|meter| meter.measure(owner, resource)).sum()
     }
 
-    /// Measures, once caches have given up what would take the result over `max`.
+    /// Measures, once caches have given up what would take the result over `max`. If all of them together can't,
+    /// they keep what they have.
     fn measure_within(&self, owner: &str, resource: Resource, max: u64) -> u64 {
         let mut measured = self.measure(owner, resource);
-        for meter in self.meters() {
-            if measured > max {
-                meter.evict(owner, resource, measured - max);
+        if measured <= max {
+            return measured;
+        }
+        let meters = self.meters();
+        let evictable: Vec<_> = meters.iter().map(|meter| meter.evictable(owner, resource)).collect();
+        for (at, meter) in meters.iter().enumerate() {
+            let excess = measured.saturating_sub(max);
+            if evictable[at] > 0 && (1..=evictable[at..].iter().sum::<u64>()).contains(&excess) {
+                meter.evict(owner, resource, excess.min(evictable[at]));
                 measured = self.measure(owner, resource);
             }
         }
@@ -154,7 +182,7 @@ impl Allocation {
     pub fn claim(&mut self, home: &Home, config: &Config, machine: Machine) -> Result<()> {
         // A pause is never refused, so it can take storage past the quota. No VM is then added or enlarged.
         if machine.memory_bytes > self.usage[Resource::Memory] + self.usage[Resource::Storage] {
-            self.ledger.reserve(config, &self.owner, Resource::Storage, 1)?;
+            self.ledger.reserve_to_start(config, &self.owner, 1)?;
         }
         self.claim_usage(home, config, Usage::of(machine, true))
     }
@@ -244,6 +272,18 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn only_a_quota_for_storage_that_was_set_stops_a_start() {
+        let ledger = Ledger::default();
+        let mut held = ledger.allocation("a");
+        held.set(Usage::default().with(Resource::Storage, 2048 * GIB));
+        assert!(ledger.reserve_to_start(&Config::default(), "a", GIB).is_ok());
+        assert!(ledger.reserve(&Config::default(), "a", Resource::Storage, GIB).is_err());
+        assert!(
+            ledger.reserve_to_start(&toml::from_str("quota.a.storage = '1024G'").unwrap(), "a", 1).is_err()
+        );
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..Default::default() })]

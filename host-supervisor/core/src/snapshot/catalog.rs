@@ -1,6 +1,7 @@
 //! The checkpoints that this host knows, and how long their files stay.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,7 +22,7 @@ use crate::integrity;
 use crate::layout::DISK_FILE;
 use crate::records::SnapshotRecord;
 use crate::remote::RemoteStorage;
-use crate::store::Store;
+use crate::store::{Reloads, Store};
 
 /// While one of these is held, its files stay.
 pub struct Snapshot {
@@ -74,26 +75,23 @@ struct Index {
 }
 
 impl Index {
-    /// Returns the snapshot that has this one's id, which may have been there already.
-    fn insert(&mut self, snapshot: Arc<Snapshot>) -> Arc<Snapshot> {
-        let Self { by_id, by_owner } = self;
-        let count = || {
-            let usage = by_owner.entry(snapshot.record.owner.clone()).or_default();
+    /// A snapshot that is there already stays as it is.
+    fn insert(&mut self, snapshot: Arc<Snapshot>) {
+        if let Entry::Vacant(entry) = self.by_id.entry(snapshot.id().into()) {
+            let usage = self.by_owner.entry(snapshot.record.owner.clone()).or_default();
             usage[Resource::Snapshots] += 1;
             usage[Resource::Storage] += snapshot.record.bytes.unwrap_or(0);
-            snapshot.clone()
-        };
-        by_id.entry(snapshot.id().into()).or_insert_with(count).clone()
+            entry.insert(snapshot);
+        }
     }
 
-    /// Its files go with the last reference to it.
-    fn remove(&mut self, id: &str) -> Option<Arc<Snapshot>> {
-        let snapshot = self.by_id.remove(id)?;
+    /// Its files go with the last reference to it, which the caller should hold.
+    fn remove(&mut self, id: &str) {
+        let Some(snapshot) = self.by_id.remove(id) else { return };
         snapshot.delete_on_drop.store(true, Relaxed);
-        let usage = self.by_owner.get_mut(&snapshot.record.owner)?;
+        let usage = self.by_owner.entry(snapshot.record.owner.clone()).or_default();
         usage[Resource::Snapshots] -= 1;
         usage[Resource::Storage] -= snapshot.record.bytes.unwrap_or(0);
-        Some(snapshot)
     }
 }
 
@@ -102,6 +100,8 @@ pub struct Snapshots {
     store: Arc<Store>,
     storage: Option<Arc<dyn RemoteStorage>>,
     index: Mutex<Index>,
+    /// Only a reload adds or removes a cluster's snapshot, so that none undoes a later change.
+    reloads: Reloads,
     /// A name's lock is held from its check until its record is stored.
     names: KeyedLocks,
 }
@@ -131,28 +131,27 @@ impl Snapshots {
             store,
             storage,
             index: Mutex::new(index),
+            reloads: Reloads::default(),
             names: KeyedLocks::default(),
         })
     }
 
     /// Adds those that other nodes have made, whose files are not here yet, and drops those they have removed.
     pub(crate) fn reload(&self) -> Result<()> {
-        block_in_place(|| self.sync_with_store().map(drop))
-    }
-
-    /// Returns the removed snapshots, so that their files are deleted without the lock.
-    fn sync_with_store(&self) -> Result<Vec<Arc<Snapshot>>> {
-        let mut index = self.index();
-        let shared =
-            self.store.all::<SnapshotRecord>()?.into_iter().filter(|record| record.manifest.is_some());
-        let mut records: HashMap<_, _> = shared.map(|record| (record.id.clone(), record)).collect();
-        let known = index.by_id.iter().filter(|(_, snapshot)| snapshot.record.manifest.is_some());
-        let removed: Vec<_> =
-            known.map(|(id, _)| id).filter(|id| records.remove(*id).is_none()).cloned().collect();
-        for record in records.into_values() {
-            index.insert(recorded(&self.home, record));
-        }
-        Ok(removed.iter().filter_map(|id| index.remove(id)).collect())
+        self.reloads.run(|| {
+            let shared =
+                self.store.all::<SnapshotRecord>()?.into_iter().filter(|record| record.manifest.is_some());
+            let mut records: HashMap<_, _> = shared.map(|record| (record.id.clone(), record)).collect();
+            let is_shared = |snapshot: &&Arc<Snapshot>| snapshot.record.manifest.is_some();
+            let known: Vec<_> = self.index().by_id.values().filter(is_shared).cloned().collect();
+            for removed in known.iter().filter(|known| records.remove(known.id()).is_none()) {
+                self.index().remove(removed.id());
+            }
+            for added in records.into_values().map(|record| recorded(&self.home, record)) {
+                self.index().insert(added);
+            }
+            Ok(())
+        })
     }
 
     /// Returns the folders of the snapshots that a bucket has too, and that nothing is using.
@@ -213,12 +212,17 @@ impl Snapshots {
         self.check_name(snapshot.name())?;
         self.store.put(&snapshot.record).await?;
         snapshot.delete_on_drop.store(false, Relaxed);
-        let snapshot = self.index().insert(snapshot);
-        drop(name);
-        // Another node may have removed it while the reply to the write was on its way.
-        if self.store.is_shared(&snapshot.record) {
+        let snapshot = if self.store.is_shared(&snapshot.record) {
             self.reload()?;
-        }
+            // Another node may have removed it while the reply to the write was on its way.
+            let indexed = self.index().by_id.get(snapshot.id()).cloned();
+            snapshot.delete_on_drop.store(indexed.is_none(), Relaxed);
+            indexed.unwrap_or(snapshot)
+        } else {
+            self.index().insert(snapshot.clone());
+            snapshot
+        };
+        drop(name);
         self.store.sync()?;
         crash::point("checkpoint.recorded");
         Ok(snapshot)
@@ -230,8 +234,12 @@ impl Snapshots {
         spawn_uncancellable(async move {
             snapshots.store.delete(&snapshot.record).await?;
             snapshots.store.sync()?;
-            let removed = snapshots.index().remove(snapshot.id());
-            block_in_place(|| drop((removed, snapshot)));
+            if snapshots.store.is_shared(&snapshot.record) {
+                snapshots.reload()?;
+            } else {
+                snapshots.index().remove(snapshot.id());
+            }
+            block_in_place(|| drop(snapshot));
             Ok(())
         })
         .await

@@ -1,6 +1,7 @@
 //! Records. Each is a JSON document under its kind and id, on this host or in a cluster's etcd.
 
 mod backend;
+mod reloads;
 mod sqlite;
 pub mod suite;
 
@@ -10,6 +11,7 @@ use airlock_common::error::{Context, Result};
 use airlock_common::home::Home;
 
 pub use self::backend::{Record, RecordStore, Row};
+pub(crate) use self::reloads::Reloads;
 use self::sqlite::Sqlite;
 
 pub struct Store {

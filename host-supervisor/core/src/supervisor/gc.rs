@@ -77,7 +77,9 @@ impl Supervisor {
             garbage
                 .iter()
                 .map(discard)
-                .chain(template::stale_cache(home, &templates).into_iter().map(remove))
+                .chain(
+                    template::stale_cache(home, self.templates.caches(), &templates).into_iter().map(remove),
+                )
                 .sum()
         });
         block_in_place(|| self.templates.caches().rescan());

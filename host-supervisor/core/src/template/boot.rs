@@ -21,7 +21,6 @@ use tokio::task::block_in_place;
 use super::boot_cache::{BootCache, BootSnapshot, Note};
 use super::build_vm::{BuildVms, Payer};
 use super::warm;
-use crate::account::Resource;
 use crate::layout::{DISK_FILE, NAMES_FILE};
 use crate::live_vm::{BOOT_DEADLINE, LiveVm};
 use crate::records::{TemplateRecord, apply_config};
@@ -198,8 +197,7 @@ impl BootSnapshots {
     /// Only now is its size known. Until here, the room for its VM has covered it.
     fn commit(&self, folder: &Path, destination: &Path, owner: &str) -> Result<Arc<BootSnapshot>> {
         let config = Config::load(&self.vms.home)?;
-        let _room =
-            self.vms.ledger.reserve(&config, owner, Resource::Storage, files::size_on_disk(folder))?;
+        let _room = self.vms.ledger.reserve_to_start(&config, owner, files::size_on_disk(folder))?;
         files::commit(folder, destination).context("moving its files")?;
         Ok(self.cache.add(destination))
     }

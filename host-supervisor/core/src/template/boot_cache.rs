@@ -164,6 +164,11 @@ impl Meter for BootCache {
         self.measure(owner, resource)
     }
 
+    fn evictable(&self, owner: &str, resource: Resource) -> u64 {
+        let is_wanted = |entry: &Entry| resource == Resource::Storage && entry.owner == owner;
+        idle_by_age(&lock(&self.entries), is_wanted).iter().map(|entry| entry.bytes).sum()
+    }
+
     fn evict(&self, owner: &str, resource: Resource, amount: u64) {
         if resource != Resource::Storage {
             return;

@@ -144,6 +144,8 @@ fn the_least_recently_used_file_gives_way_and_a_pinned_one_never_does() {
 
     let build = budget("a");
     build.pin("3");
+    assert!(budget("a").charge(3 * MIB).is_err());
+    assert_eq!(present(), [true, false, true, true], "an eviction that could not help removes nothing");
     build.charge(2 * MIB).unwrap();
     assert_eq!(present(), [false, false, true, false]);
     assert!(budget("a").charge_or_advise_waiting(MIB).unwrap_err().retry_after().is_some());

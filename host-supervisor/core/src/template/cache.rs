@@ -19,6 +19,8 @@ use crate::account::{Ledger, Meter, Resource};
 
 /// An empty file whose name is this and an image's id says that the image is charged to the cache's owner.
 pub const IMAGE_MARKER: &str = "image-";
+pub const UPLOAD_PREFIX: &str = "upload-";
+const UPLOAD_IS_RECENT_FOR: Duration = Duration::from_secs(3600);
 /// This bounds the index, which is in memory.
 const MAX_FILES: usize = 100_000;
 
@@ -89,11 +91,42 @@ impl Meter for Caches {
         self.measure(owner, resource)
     }
 
+    fn evictable(&self, owner: &str, resource: Resource) -> u64 {
+        self.holding(owner, resource).map_or(0, |cache| cache.idle_bytes(Tier::Ordinary))
+    }
+
     fn evict(&self, owner: &str, resource: Resource, amount: u64) {
         if let Some(cache) = self.holding(owner, resource) {
-            block_in_place(|| cache.evict(&mut lock(&cache.index), amount, 0));
+            block_in_place(|| cache.evict(&mut lock(&cache.index), Some(Tier::Ordinary), amount, 0));
         }
     }
+}
+
+/// Evicts the uploads that a build may be about to need. It goes after all other meters, or else one of a build's
+/// uploads could push out another, at every try, while something useless stays.
+pub struct RecentUploads(pub Arc<Caches>);
+
+impl Meter for RecentUploads {
+    /// [`Caches`] counts them.
+    fn measure(&self, _: &str, _: Resource) -> u64 {
+        0
+    }
+
+    fn evictable(&self, owner: &str, resource: Resource) -> u64 {
+        self.0.holding(owner, resource).map_or(0, |cache| cache.idle_bytes(Tier::RecentUpload))
+    }
+
+    fn evict(&self, owner: &str, resource: Resource, amount: u64) {
+        if let Some(cache) = self.0.holding(owner, resource) {
+            block_in_place(|| cache.evict(&mut lock(&cache.index), Some(Tier::RecentUpload), amount, 0));
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Tier {
+    Ordinary,
+    RecentUpload,
 }
 
 /// One owner's cache.
@@ -115,6 +148,18 @@ struct Index {
     pins: HashMap<String, usize>,
 }
 
+impl Index {
+    /// Returns the files that aren't pinned, of one tier or of all.
+    fn idle(&self, wanted: Option<Tier>) -> impl Iterator<Item = (&String, &CachedFile)> {
+        let recent = SystemTime::now() - UPLOAD_IS_RECENT_FOR;
+        self.files.iter().filter(move |(name, file)| {
+            let is_recent_upload = name.starts_with(UPLOAD_PREFIX) && file.last_used > recent;
+            let tier = if is_recent_upload { Tier::RecentUpload } else { Tier::Ordinary };
+            wanted.is_none_or(|wanted| wanted == tier) && !self.pins.contains_key(*name)
+        })
+    }
+}
+
 struct CachedFile {
     bytes: u64,
     last_used: SystemTime,
@@ -132,6 +177,14 @@ impl Cache {
         self.update(&mut lock(&self.index), name, Some(SystemTime::now()))
     }
 
+    fn idle_bytes(&self, tier: Tier) -> u64 {
+        block_in_place(|| lock(&self.index).idle(Some(tier)).map(|(_, file)| file.bytes).sum())
+    }
+
+    pub(super) fn is_pinned(&self, name: &str) -> bool {
+        lock(&self.index).pins.contains_key(name)
+    }
+
     pub(super) fn pin(&self, name: &str) {
         *lock(&self.index).pins.entry(name.into()).or_default() += 1;
     }
@@ -147,7 +200,7 @@ impl Cache {
         }
         if index.files.len() > MAX_FILES {
             let count = index.files.len() - MAX_FILES * 9 / 10;
-            self.evict(index, 0, count);
+            self.evict(index, None, 0, count);
         }
     }
 
@@ -176,8 +229,8 @@ impl Cache {
     }
 
     /// Removes the least recently used files that aren't pinned, until both amounts have gone.
-    fn evict(&self, index: &mut Index, mut bytes: u64, count: usize) {
-        let idle = index.files.iter().filter(|(name, _)| !index.pins.contains_key(*name));
+    fn evict(&self, index: &mut Index, tier: Option<Tier>, mut bytes: u64, count: usize) {
+        let idle = index.idle(tier);
         let mut idle: Vec<_> = idle.map(|(name, file)| (file.last_used, name.clone(), file.bytes)).collect();
         idle.sort_unstable();
         for (removed, (last_used, name, size)) in idle.into_iter().enumerate() {

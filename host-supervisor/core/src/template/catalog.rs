@@ -7,7 +7,6 @@ use airlock_common::OPERATOR;
 use airlock_common::error::Result;
 use airlock_common::locks::{KeyedLocks, lock};
 use airlock_common::task::blocking;
-use tokio::task::block_in_place;
 
 use super::builtin::{BASE, BuiltIn, is_built_in_record};
 use super::debian::DebianBuilder;
@@ -15,7 +14,7 @@ use super::images::Images;
 use super::kernel::Kernel;
 use crate::account::{Meter, Resource};
 use crate::records::TemplateRecord;
-use crate::store::Store;
+use crate::store::{Reloads, Store};
 
 pub struct Catalog {
     store: Arc<Store>,
@@ -24,8 +23,7 @@ pub struct Catalog {
     building: KeyedLocks,
     /// The records as of the last [`Self::reload`], so that one owner's many templates slow no other's creates.
     by_owner: Mutex<HashMap<String, Arc<Vec<TemplateRecord>>>>,
-    /// Reloads take turns, so that an earlier one can't overwrite a later.
-    reloading: Mutex<()>,
+    reloads: Reloads,
 }
 
 impl Meter for Catalog {
@@ -43,13 +41,12 @@ impl Catalog {
     /// The catalog is empty until its first reload.
     pub fn new(store: Arc<Store>, images: Arc<Images>) -> Self {
         let building = KeyedLocks::default();
-        Self { store, images, building, by_owner: Mutex::default(), reloading: Mutex::default() }
+        Self { store, images, building, by_owner: Mutex::default(), reloads: Reloads::default() }
     }
 
     /// Takes in a change to the records, here or on another node, and charges their images.
     pub fn reload(&self) -> Result<()> {
-        block_in_place(|| {
-            let _reloading = lock(&self.reloading);
+        self.reloads.run(|| {
             let templates = self.store.all::<TemplateRecord>()?;
             self.images.sync_with(&templates);
             let mut by_owner = HashMap::<_, Arc<Vec<_>>>::new();

@@ -42,6 +42,12 @@ struct State {
 }
 
 impl State {
+    /// Returns the owner's images that neither a pin nor one of its templates keeps, with their sizes.
+    fn idle<'a>(&'a self, owner: &'a str) -> impl Iterator<Item = (&'a String, &'a u64)> {
+        let own = self.charged.get(owner).into_iter().flatten();
+        own.filter(move |(id, _)| !self.pins.contains_key(*id) && !self.is_named(owner, id))
+    }
+
     fn is_named(&self, owner: &str, id: &str) -> bool {
         self.named.get(owner).is_some_and(|named| named.contains(id))
     }
@@ -123,12 +129,16 @@ impl Images {
 
     /// Charges the images of all of these, wherever they were built, and forgets the others that aren't here.
     pub fn sync_with(&self, templates: &[TemplateRecord]) {
+        let mut named = HashMap::<_, HashSet<_>>::new();
+        let is_first = |template: &&TemplateRecord| {
+            named.entry(template.owner.clone()).or_default().insert(template.image.clone())
+        };
+        let distinct: Vec<_> = templates.iter().filter(is_first).collect();
         let state = &mut *lock(&self.state);
-        state.named.clear();
-        for TemplateRecord { owner, image, image_bytes, .. } in templates {
-            let is_first = state.named.entry(owner.clone()).or_default().insert(image.clone());
+        state.named = named;
+        for TemplateRecord { owner, image, image_bytes, .. } in distinct {
             let known = state.charged.get(owner).and_then(|images| images.get(image));
-            if is_first && known.is_none_or(|&bytes| bytes == 0) {
+            if owner != OPERATOR && known.is_none_or(|&bytes| bytes == 0) {
                 self.charge_in(state, owner, image, image_bytes.or_else(|| self.size(image)).unwrap_or(0));
             }
         }
@@ -145,26 +155,17 @@ impl Images {
         let _evicting = lock(&self.evicting);
         let mut unused: HashSet<String> = {
             let state = &mut *lock(&self.state);
-            let own = state.charged.get(owner).into_iter().flat_map(HashMap::keys);
-            state.candidates = own.filter(|id| !state.pins.contains_key(*id)).cloned().collect();
+            state.candidates = state.idle(owner).map(|(id, _)| id.clone()).collect();
             state.candidates.clone()
         };
-        if unused.is_empty() {
-            return Ok(());
-        }
-        let templates = self.store.all::<TemplateRecord>()?.into_iter();
-        let mut users: Vec<_> = templates.map(|template| (template.owner, template.image)).collect();
-        let mut has_unused = |users: &[(String, String)]| {
-            users.iter().filter(|(user, _)| user == owner).for_each(|(_, id)| _ = unused.remove(id));
-            !unused.is_empty()
-        };
-        if !has_unused(&users) {
-            return Ok(());
-        }
         // Sandboxes come first: one that is checkpointed and removed meanwhile is then seen in its checkpoint.
-        users.extend(self.store.all::<SandboxRecord>()?.into_iter().map(|it| (it.owner, it.setup.image)));
+        let sandboxes = self.store.all::<SandboxRecord>()?.into_iter();
+        let mut users: Vec<_> = sandboxes.map(|it| (it.owner, it.setup.image)).collect();
         users.extend(self.store.all::<SnapshotRecord>()?.into_iter().map(|it| (it.owner, it.setup.image)));
-        if !has_unused(&users) {
+        for (_, id) in users.iter().filter(|(user, _)| user == owner) {
+            unused.remove(id);
+        }
+        if unused.is_empty() {
             return Ok(());
         }
         users.extend(debian_images(&self.home).map(|id| (OPERATOR.into(), id)));
@@ -172,12 +173,13 @@ impl Images {
         let trash = self.home.scratch()?;
         let mut state = lock(&self.state);
         for id in unused {
-            if !state.candidates.remove(&id) {
+            if !state.candidates.remove(&id) || state.is_named(owner, &id) {
                 continue;
             }
             let bytes = self.size(&id).unwrap_or(0);
             self.release(&mut state, owner, &id);
-            let mut is_needed = state.charged.values().any(|images| images.contains_key(&id));
+            let mut is_needed = state.charged.values().any(|images| images.contains_key(&id))
+                || state.is_named(OPERATOR, &id);
             for (user, _) in users.iter().filter(|(_, used)| *used == id) {
                 is_needed = true;
                 self.charge_in(&mut state, user, &id, bytes);
@@ -206,6 +208,11 @@ impl Meter for Images {
         let state = lock(&self.state);
         let own = state.charged.get(owner).filter(|_| resource == Resource::Storage).into_iter().flatten();
         own.filter(|(id, _)| !state.is_named(owner, id)).map(|(_, bytes)| bytes).sum()
+    }
+
+    /// Only an eviction finds out which of these a sandbox or a snapshot keeps.
+    fn evictable(&self, owner: &str, resource: Resource) -> u64 {
+        lock(&self.state).idle(owner).filter(|_| resource == Resource::Storage).map(|(_, bytes)| bytes).sum()
     }
 
     fn evict(&self, owner: &str, resource: Resource, _: u64) {

@@ -32,6 +32,7 @@ pub(crate) use self::build_vm::{BuildVms, Payer, build_stopped};
 pub(crate) use self::builtin::BuiltIn;
 pub use self::builtin::{BASE, is_built_in, is_built_in_record, is_reserved};
 pub(crate) use self::cache::Caches;
+pub use self::cache::UPLOAD_PREFIX;
 pub(crate) use self::kernel::debian_images;
 pub use self::request::{BuildRequest, Source};
 pub(crate) use self::sdk::inherited_size;

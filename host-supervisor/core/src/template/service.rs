@@ -25,7 +25,7 @@ use super::build::ImageBuild;
 use super::build_vm::{BuildVms, Payer};
 use super::builder_memory;
 use super::builtin::{BuiltIn, is_reserved};
-use super::cache::Caches;
+use super::cache::{Caches, RecentUploads};
 use super::catalog::Catalog;
 use super::debian::DebianBuilder;
 use super::images::{Images, PinnedImages};
@@ -39,6 +39,7 @@ pub struct Templates {
     catalog: Arc<Catalog>,
     images: Arc<Images>,
     boots: BootSnapshots,
+    _recent_uploads: Arc<RecentUploads>,
     vms: BuildVms,
     store: Arc<Store>,
     storage: Option<Arc<dyn RemoteStorage>>,
@@ -60,10 +61,14 @@ impl Templates {
         // Meters evict in this order, and an unused image is worth less than a cache.
         vms.ledger.add_meter(&images);
         vms.ledger.add_meter(&vms.caches);
+        let boots = BootSnapshots::new(vms.clone());
+        let recent_uploads = Arc::new(RecentUploads(vms.caches.clone()));
+        vms.ledger.add_meter(&recent_uploads);
         Self {
             catalog,
             images,
-            boots: BootSnapshots::new(vms.clone()),
+            boots,
+            _recent_uploads: recent_uploads,
             vms,
             store,
             storage,

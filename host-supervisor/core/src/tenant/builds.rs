@@ -11,6 +11,8 @@ use airlock_common::task::{spawn_detached, spawn_uncancellable};
 use airlock_egress::Rules;
 use airlock_image::{Dockerfile, Inputs};
 use airlock_vmm::{Machine, Size};
+use tempfile::TempDir;
+use tokio::task::block_in_place;
 
 use super::build_jobs::BuildJob;
 use super::scope::Tenant;
@@ -24,6 +26,18 @@ const STEP_BYTES: usize = 8 << 10;
 
 /// Puts the files that the recipe copies into an empty folder, and returns what they are charged to. It may block.
 type FillContext = Box<dyn FnOnce(&Path) -> Result<Budget> + Send>;
+
+/// The files that a recipe copies. They are charged until they are gone.
+struct BuildContext {
+    folder: TempDir,
+    _budget: Option<Budget>,
+}
+
+impl Drop for BuildContext {
+    fn drop(&mut self) {
+        block_in_place(|| airlock_common::files::discard(self.folder.path()));
+    }
+}
 
 pub struct BuildSpec {
     pub recipe: Dockerfile,
@@ -96,15 +110,15 @@ impl Tenant {
 
     /// The template is built under a temporary name, so that only the aliases that were asked for move.
     async fn build(&self, job: &Arc<BuildJob>, spec: BuildSpec, reserved: Machine) -> Result<()> {
-        let context = self.supervisor().home().scratch()?;
+        let mut context = BuildContext { folder: self.supervisor().home().scratch()?, _budget: None };
         let private = self.supervisor().home().scratch()?;
-        let _context_bytes = tokio::task::block_in_place(|| (spec.fill_context)(context.path()))?;
+        context._budget = Some(block_in_place(|| (spec.fill_context)(context.folder.path()))?);
         let docker_config = private.path().join("config.json");
         if let Some(login) = &spec.login {
             std::fs::write(&docker_config, login).context("keeping the login")?;
         }
         let inputs = Inputs {
-            context: context.path().into(),
+            context: context.folder.path().into(),
             no_cache: spec.no_cache,
             args: Default::default(),
             target: None,

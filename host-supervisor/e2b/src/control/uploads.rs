@@ -8,7 +8,7 @@ use airlock_common::home::Home;
 use airlock_common::space;
 use airlock_common::units::{self, GIB};
 use airlock_core::keys::constant_time_eq;
-use airlock_core::template::Budget;
+use airlock_core::template::{Budget, UPLOAD_PREFIX};
 use airlock_core::tenant::Tenant;
 use axum::body::BodyDataStream;
 use axum::extract::{Path, Request, State};
@@ -37,7 +37,7 @@ pub fn file_name(hash: &str) -> Result<String> {
     if !(1..=128).contains(&hash.len()) || !hash.bytes().all(|c| c.is_ascii_alphanumeric()) {
         return Err(error!(Invalid, "the files' hash must be up to 128 letters and digits"));
     }
-    Ok(format!("upload-{hash}"))
+    Ok(format!("{UPLOAD_PREFIX}{hash}"))
 }
 
 fn signature(server: &Server, owner: &str, hash: &str, expires: u64) -> String {
