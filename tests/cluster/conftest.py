@@ -15,7 +15,8 @@ from services import HUB, make_bridge
 
 
 @pytest.fixture(scope="session")
-def running():
+def servers():
+    """The bridge, a folder and the bucket."""
     for name in [
         name for name in os.environ if name.lower().endswith("_proxy") or name.startswith(("E2B_", "AWS_"))
     ]:
@@ -23,13 +24,25 @@ def running():
     make_bridge()
     WORK.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        folder, nodes = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=WORK))), []
-        etcd = Etcd(folder / "etcd")
-        stack.callback(etcd.stop)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=WORK)))
         bucket = Bucket(folder / "bucket")
         stack.callback(bucket.stop)
+        yield types.SimpleNamespace(folder=folder, bucket=bucket)
+
+
+@pytest.fixture(scope="session")
+def etcd(servers):
+    etcd = Etcd(servers.folder / "etcd")
+    yield etcd
+    etcd.close()
+
+
+@pytest.fixture(scope="session")
+def running(servers, etcd):
+    folder, bucket, nodes = servers.folder, servers.bucket, []
+    with contextlib.ExitStack() as stack:
         for number, name in enumerate("abc", 1):
-            nodes.append(Node(folder / name, number, *nodes[:1]))
+            nodes.append(Node(folder / name, number, *nodes[:1], etcd=etcd.settings(number)))
             nodes[-1].start()
             stack.callback(nodes[-1].close)
             # The first boot may outlast an SDK's request timeout.

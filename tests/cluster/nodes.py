@@ -7,14 +7,12 @@ import shutil
 import signal
 import socket
 import socketserver
-import subprocess
 import threading
 
 import e2b
 
-from etcd import Etcd
 from harness import BINARY, DEADLINE, Home, Server
-from services import ETCD, HUB, S3, ip
+from services import ETCD, HUB, S3, Namespace
 
 LEASE = 8
 
@@ -43,20 +41,12 @@ class Relay(socketserver.ThreadingTCPServer):
 
 
 class Node(Server):
-    """A home, and its `airlock serve`, in a network namespace of their own."""
+    """A home, and its `airlock serve`, in a network namespace of their own. `etcd` is lines of config."""
 
-    def __init__(self, folder, number, first=None):
+    def __init__(self, folder, number, first=None, *, etcd, binary=BINARY, name=None):
         self.name, self.address, self.port = folder.name, f"10.77.0.1{number}", 8700 + number
-        self.holder = subprocess.Popen(
-            ["unshare", "--net", "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        )
-        self.holder.stdout.readline()
-        self.inside = ["nsenter", f"--net=/proc/{self.holder.pid}/ns/net"]
-        ip(
-            f"link add name to{number} type veth peer name out netns {self.holder.pid}\n"
-            f"link set dev to{number} master hub up"
-        )
-        ip(f"link set lo up\naddress add {self.address}/24 dev out\nlink set dev out up", *self.inside)
+        self.namespace = Namespace(f"to{number}", self.address)
+        self.inside = self.namespace.inside
 
         folder.mkdir()
         self.home, self.flags, self.relay = (
@@ -64,15 +54,14 @@ class Node(Server):
             ["--allow-emulation"],
             Relay(self.address, self.port),
         )
-        (folder / "bin/airlock").unlink()
-        (folder / "bin/airlock").write_text(f"#!/bin/sh\nexec {' '.join(self.inside)} '{BINARY}' \"$@\"\n")
-        (folder / "bin/airlock").chmod(0o755)
+        self.install(binary)
         self.home.configure(f"""hosts = {{ "api.test" = "{HUB}" }}
             [cluster]
+            {f'name = "{name}"' if name else ""}
             node = "{self.name}"
             listen = "{self.address}:8788"
             lease = {LEASE}
-            etcd.endpoints = ["{Etcd.url}"]
+            {etcd}
             [cluster.bucket]
             name = "airlock"
             endpoint = "http://{S3}:8333"
@@ -84,6 +73,12 @@ class Node(Server):
         self.key = first.key if first else self.home.airlock("key", "create")
         url = f"http://127.0.0.1:{self.port}"
         self.options = {"api_url": url, "sandbox_url": url, "api_key": self.key, "domain": "sbx.localhost"}
+
+    def install(self, binary):
+        script = self.home.path / "bin/airlock"
+        script.unlink()
+        script.write_text(f"#!/bin/sh\nexec {' '.join(self.inside)} '{binary}' \"$@\"\n")
+        script.chmod(0o755)
 
     def create(self, *template, **options):
         return e2b.Sandbox.create(*template, timeout=DEADLINE, **options, **self.options)
@@ -113,14 +108,9 @@ class Node(Server):
                     os.kill(pid, signal.SIGKILL)
         self.stop()
 
-    @contextlib.contextmanager
     def cut_off(self):
         """From etcd. Clients, other nodes and the servers of its guests can still reach it."""
-        ip(f"route add blackhole {ETCD}", *self.inside)
-        try:
-            yield
-        finally:
-            ip(f"route delete blackhole {ETCD}", *self.inside)
+        return self.namespace.unable_to_reach(ETCD)
 
     def close(self):
         try:
@@ -128,4 +118,4 @@ class Node(Server):
         finally:
             self.kill()
             self.relay.shutdown()
-            self.holder.communicate()
+            self.namespace.close()

@@ -261,7 +261,8 @@ def test_an_outage_of_etcd_refuses_new_work_and_loses_nothing(cluster):
     with cluster.etcd.frozen():
         end = time.monotonic() + LEASE - 1
         refusal = a.api("POST", "/sandboxes", {})
-        assert (refusal.status, "etcd" in refusal.json()["message"]) == (503, True)
+        message = refusal.json()["message"]
+        assert (refusal.status, "etcd" in message, "10.77" in message) == (503, True, False)
         time.sleep(max(0, end - time.monotonic()))
     sh(sandbox, "touch go")
     assert command.wait().stdout == "done\n"

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use airlock_common::config::Config;
 use airlock_common::error::{Error, Result};
-use airlock_common::locks::lock;
+use airlock_common::locks::{KeyedLocks, lock};
 use airlock_common::procfs;
 use airlock_common::refusal::Refusal;
 use airlock_core::account::memory_limit;
@@ -30,8 +30,8 @@ pub struct LocalNode {
     pub(crate) lease_state: Mutex<LeaseState>,
     /// What runs this node's sandboxes, while `serve` does.
     pub(crate) serving: Mutex<Option<VmmVersion>>,
-    /// This is held while a sandbox comes to this node or is evicted from it.
-    pub(crate) changing_ownership: tokio::sync::Mutex<()>,
+    /// A sandbox's id is locked while it comes to this node or is evicted from it.
+    pub(crate) changing_ownership: KeyedLocks,
     /// A refusal reaches another node only as text, so the operator's advice is added before it is sent.
     pub(crate) operator_advice: fn(&Refusal) -> String,
     this: Weak<Self>,
@@ -43,6 +43,8 @@ pub(crate) struct LeaseState {
     pub held: Option<(i64, Instant)>,
     /// The lease under which the node last read everything, and evicted what others had taken.
     pub caught_up_under: i64,
+    /// The time until which the node may act on what its watch has brought.
+    pub current_until: Option<Instant>,
     pub last_error: Option<Error>,
 }
 

@@ -1,13 +1,17 @@
 //! Holds this node's lease, and keeps its view of the cluster current.
 //!
-//! The fence is open only while both are so: the lease can't have run out, and since it was granted the node
-//! has read everything, and destroyed the sandboxes that others took.
+//! The fence is open only while all of these are so:
+//!
+//! - The lease can't have run out.
+//! - Since it was granted, the node has read everything, and destroyed the sandboxes that others took.
+//! - The node's view is no older than a lease may be. Each renewal learns etcd's revision from a quorum, and
+//!   counts only when the watch has reached that revision.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use airlock_common::error::{Context, Error, Result, error};
+use airlock_common::error::{Context, Error, ErrorKind, Result, error};
 use airlock_common::key_files;
 use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
@@ -18,7 +22,7 @@ use airlock_core::store::Record;
 use airlock_core::supervisor::Supervisor;
 use airlock_egress::SecretRecord;
 use sha2::{Digest, Sha256};
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::Connection;
@@ -28,6 +32,9 @@ use super::placement::Node;
 use super::records::{node_key, record_key};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// A login costs etcd much time, and a wrong setting does not mend itself soon.
+const REFUSED_RETRY_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 const ROUNDS_PER_RECONCILE: u64 = 10;
 const ROUNDS_PER_GC: u64 = 3600;
@@ -36,6 +43,15 @@ const FINGERPRINT_KEY: &str = "fingerprint";
 const SHARED_KEYS: [&str; 4] = ["ca.pem", "cluster.pem", "secrets.key", "tokens.key"];
 /// The version of all that is in etcd and the bucket.
 const FORMAT: u32 = 1;
+
+#[derive(Clone, Copy)]
+struct Renewal {
+    lease: i64,
+    /// etcd had reached this when it renewed the lease.
+    revision: i64,
+    /// The fence may stay open until then.
+    until: Instant,
+}
 
 impl Connection {
     /// Starts the tasks that hold a lease and follow etcd, for as long as the supervisor runs.
@@ -54,76 +70,84 @@ impl Connection {
 
 impl LocalNode {
     async fn run_membership(self: Arc<Self>) {
-        let resync = Notify::new();
+        let (renewed, renewals) = watch::channel(None);
         let cut_flows = async {
             loop {
                 self.records.fence.closing().await;
-                tracing::warn!("this node's lease may have run out, so it serves nothing for the cluster");
+                tracing::warn!(
+                    "this node's lease may have run out, or its view is stale, so it stops serving"
+                );
                 self.supervisor.gateway().revise();
             }
         };
-        tokio::join!(self.hold_lease(&resync), self.stay_current(&resync), cut_flows);
+        tokio::join!(self.hold_lease(renewed), self.stay_current(renewals), cut_flows);
     }
 
-    /// Waits a little for the fence to open, and otherwise says why it doesn't.
+    /// Waits a little for the fence to open, and otherwise says why it doesn't. That is for the operator only.
     pub async fn joined(&self) -> Result<()> {
-        let _ = timeout(JOIN_DEADLINE, self.records.fence.opened()).await;
-        self.records
-            .fence
-            .check()
-            .map_err(|closed| lock(&self.lease_state).last_error.clone().unwrap_or(closed))
+        let end = Instant::now() + JOIN_DEADLINE;
+        while let Err(closed) = self.records.fence.check() {
+            let error = lock(&self.lease_state).last_error.clone().unwrap_or(closed);
+            if error.kind() == ErrorKind::Invalid || Instant::now() >= end {
+                return Err(error);
+            }
+            let _ = timeout(RETRY_INTERVAL, self.records.fence.opened()).await;
+        }
+        Ok(())
     }
 
     fn update(&self, change: impl FnOnce(&mut LeaseState)) {
         let mut state = lock(&self.lease_state);
         change(&mut state);
         let held = state.held.filter(|(lease, _)| *lease == state.caught_up_under);
-        self.records.fence.open_until(held.map_or_else(Instant::now, |(_, until)| until));
+        let until = held.zip(state.current_until).map(|((_, held), current)| held.min(current));
+        self.records.fence.open_until(until.unwrap_or_else(Instant::now));
     }
 
-    fn note_error(&self, error: Error) {
+    async fn back_off(&self, error: Error) {
+        let error = self.records.mirror.etcd.explain(error);
         let earlier = lock(&self.lease_state).last_error.replace(error.clone());
         if earlier.is_none() {
             tracing::warn!("{error}");
         }
+        sleep(if error.kind() == ErrorKind::Invalid { REFUSED_RETRY_INTERVAL } else { RETRY_INTERVAL }).await;
     }
 
-    /// An outage may begin just before a renewal, so the fence allows for that as well as for the lease. etcd
-    /// waits longer still before it lets another node act.
-    async fn hold_lease(&self, resync: &Notify) {
-        let renewal_interval = self.connection.lease / 4;
+    /// Renewals are frequent, since they are also how a dead member is noticed.
+    fn renewal_interval(&self) -> Duration {
+        (self.connection.lease / 4).min(MAX_RENEWAL_INTERVAL)
+    }
+
+    /// An outage may begin just before a renewal counts, so the fence allows for that as well as for the lease.
+    /// etcd waits longer still before it lets another node act.
+    async fn hold_lease(&self, renewed: watch::Sender<Option<Renewal>>) {
+        let quarter = self.connection.lease / 4;
         let second = Duration::from_secs(1);
-        let fence_ttl = self.connection.lease + renewal_interval + second;
+        let fence_ttl = self.connection.lease + quarter + second;
         let etcd_ttl = self.connection.lease * 3 / 2 + 3 * second;
         loop {
-            let asked = Instant::now();
+            let until = Instant::now() + fence_ttl;
             let lease = self.records.lease.load(SeqCst);
-            let renewal = async {
-                if lease != 0 && self.records.mirror.etcd.renew(lease, renewal_interval).await? {
-                    return Ok(lease);
+            let renewal = if lease == 0 { Ok(None) } else { self.records.mirror.renew(lease, quarter).await };
+            match renewal {
+                Ok(Some(revision)) => {
+                    self.update(|state| state.held = Some((lease, until)));
+                    renewed.send_replace(Some(Renewal { lease, revision, until }));
+                    sleep(self.renewal_interval()).await;
                 }
-                self.update(|state| state.held = None);
-                self.register(etcd_ttl).await.inspect(|_| resync.notify_one())
-            };
-            match renewal.await {
-                Ok(lease) => {
-                    self.update(|state| {
-                        state.held = Some((lease, asked + fence_ttl));
-                        state.last_error = None;
-                    });
-                    sleep(renewal_interval).await;
+                Ok(None) => {
+                    self.update(|state| state.held = None);
+                    match self.register(etcd_ttl).await {
+                        Ok(()) => self.update(|state| state.last_error = None),
+                        Err(error) => self.back_off(error).await,
+                    }
                 }
-                Err(error) => {
-                    self.note_error(error);
-                    // The watch may be as dead, and never say so.
-                    resync.notify_one();
-                    sleep(RETRY_INTERVAL).await;
-                }
+                Err(error) => self.back_off(error).await,
             }
         }
     }
 
-    async fn register(&self, ttl: Duration) -> Result<i64> {
+    async fn register(&self, ttl: Duration) -> Result<()> {
         self.check_fingerprint().await?;
         let mirror = &self.records.mirror;
         let key = node_key(self.name());
@@ -143,7 +167,7 @@ impl LocalNode {
         }
         self.records.lease.store(lease, SeqCst);
         tracing::info!(node = self.name(), "joined the cluster");
-        Ok(lease)
+        Ok(())
     }
 
     /// The first node sets the fingerprint. The keys are random, so their hash gives nothing away.
@@ -167,26 +191,29 @@ impl LocalNode {
         }
     }
 
-    async fn stay_current(self: &Arc<Self>, resync: &Notify) {
-        resync.notified().await;
+    async fn stay_current(self: &Arc<Self>, mut renewals: watch::Receiver<Option<Renewal>>) {
+        // Until it has a lease, it may not be this cluster's node at all, and must destroy nothing.
+        let _ = renewals.wait_for(Option::is_some).await;
         loop {
-            tokio::select! {
-                Err(error) = self.catch_up_and_follow() => {
-                    self.note_error(error);
-                    sleep(RETRY_INTERVAL).await;
+            let lease = renewals.borrow().map_or(0, |renewal| renewal.lease);
+            let following = async {
+                self.catch_up(lease).await?;
+                tokio::select! {
+                    outcome = self.follow() => outcome,
+                    outcome = self.confirm_renewals(lease, &mut renewals) => outcome,
                 }
-                () = resync.notified() => {}
+            };
+            if let Err(error) = following.await {
+                self.back_off(error).await;
             }
         }
     }
 
-    async fn catch_up_and_follow(self: &Arc<Self>) -> Result<std::convert::Infallible> {
-        let lease = self.records.lease.load(SeqCst);
-        if lease == 0 {
-            // It may not be this cluster's node at all, and must destroy nothing.
-            return std::future::pending().await;
+    /// Reads everything, unless the watch can go on from where it was.
+    async fn catch_up(self: &Arc<Self>, lease: i64) -> Result<()> {
+        if self.records.mirror.needs_load() || lock(&self.lease_state).caught_up_under != lease {
+            self.records.mirror.load().await?;
         }
-        self.records.mirror.load().await?;
         let node = self.clone();
         spawn_uncancellable(async move {
             node.supervisor.reload_shared().await?;
@@ -195,6 +222,30 @@ impl LocalNode {
         })
         .await?;
         self.update(|state| state.caught_up_under = lease);
+        Ok(())
+    }
+
+    /// Holds the fence open as the watch reaches each renewal's revision. It returns `Ok` when a load is needed.
+    async fn confirm_renewals(
+        &self,
+        lease: i64,
+        renewals: &mut watch::Receiver<Option<Renewal>>,
+    ) -> Result<()> {
+        loop {
+            let latest = *renewals.borrow_and_update();
+            let Some(renewal) = latest.filter(|renewal| renewal.lease == lease) else { return Ok(()) };
+            if !self.records.mirror.confirm(renewal.revision, self.renewal_interval()).await? {
+                return Ok(());
+            }
+            self.update(|state| {
+                state.current_until = Some(renewal.until);
+                state.last_error = None;
+            });
+            let _ = renewals.changed().await;
+        }
+    }
+
+    async fn follow(&self) -> Result<()> {
         let cached = [KeyRecord::KIND, SecretRecord::KIND, SnapshotRecord::KIND, TemplateRecord::KIND]
             .map(|kind| record_key(kind, ""));
         let reload = |keys: &[String]| {

@@ -4,17 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use airlock_common::error::{Result, error};
+use airlock_common::error::{ErrorKind, Result, error};
 use airlock_common::locks::lock;
 use airlock_core::records::SandboxRecord;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use super::etcd::{Action, Condition, Etcd, KeyValue};
 use super::tally::Tally;
 
 pub const SANDBOXES: &str = "records/sandbox/";
 const WATCH_DEADLINE: Duration = Duration::from_secs(5);
+/// A node writes this key only to see the write come back through its watch.
+const BEACON: &str = "beacon";
+const STALL_DEADLINE: Duration = Duration::from_secs(3);
 
 pub struct Mirror {
     pub(super) etcd: Etcd,
@@ -29,6 +33,8 @@ struct Replica {
     /// Every change up to this revision is here.
     revision: i64,
     tally: Tally,
+    /// Whether a watch can go on from `revision`.
+    is_loaded: bool,
 }
 
 struct Entry {
@@ -125,7 +131,7 @@ impl Mirror {
             }
         };
         let behind = |_| error!(Unavailable, "this node's view of the cluster's etcd is behind; try again");
-        tokio::time::timeout(WATCH_DEADLINE, reaching).await.map_err(behind)
+        timeout(WATCH_DEADLINE, reaching).await.map_err(behind)
     }
 
     /// Brings one key up to date now.
@@ -150,31 +156,84 @@ impl Mirror {
         Ok(true)
     }
 
+    pub fn needs_load(&self) -> bool {
+        !lock(&self.replica).is_loaded
+    }
+
     /// Reads everything again. No watch may be running.
     pub async fn load(&self) -> Result<()> {
+        let before = lock(&self.replica).revision;
         let (pairs, revision) = self.etcd.read(None).await?;
+        tracing::info!(keys = pairs.len(), revision, "read everything from etcd");
         let mut replica = lock(&self.replica);
         let Replica { entries, tally, .. } = &mut *replica;
-        for (key, _) in entries.extract_if(.., |_, entry| entry.known_at <= revision) {
+        for (key, _) in entries.extract_if(.., |_, entry| entry.known_at <= revision || revision < before) {
             tally.set(&key, None, None);
         }
         replica.revision = 0;
         pairs.into_iter().for_each(|pair| replica.update(pair, revision));
         replica.revision = revision;
+        replica.is_loaded = true;
         self.advanced.notify_waiters();
         Ok(())
     }
 
-    /// Keeps the copy up to date until that fails, and tells which keys have changed.
-    pub async fn follow(&self, changed: impl Fn(&[String])) -> Result<std::convert::Infallible> {
+    /// Keeps the copy up to date, and tells which keys have changed. It returns `Ok` when it needs a load.
+    pub async fn follow(&self, changed: impl Fn(&[String])) -> Result<()> {
         let revision = lock(&self.replica).revision;
         let take = |changes: Vec<KeyValue>| {
-            let keys: Vec<String> = changes.iter().map(|change| change.key.clone()).collect();
-            lock(&self.replica).follow(changes);
-            self.advanced.notify_waiters();
-            changed(&keys);
+            if !changes.is_empty() {
+                let keys: Vec<String> = changes.iter().map(|change| change.key.clone()).collect();
+                lock(&self.replica).follow(changes);
+                changed(&keys);
+                self.advanced.notify_waiters();
+            }
         };
-        self.etcd.watch(revision, take).await
+        self.etcd.watch(revision, take).await?;
+        lock(&self.replica).is_loaded = false;
+        Ok(())
+    }
+
+    /// Renews a lease, and returns the revision that a current copy has, unless the lease has run out.
+    pub async fn renew(&self, lease: i64, deadline: Duration) -> Result<Option<i64>> {
+        let before = lock(&self.replica).revision;
+        let revision = self.etcd.renew(lease, deadline).await?;
+        // Revisions go back when etcd is restored from a backup.
+        if revision.is_some_and(|revision| revision < before) {
+            lock(&self.replica).is_loaded = false;
+        }
+        Ok(revision)
+    }
+
+    /// Waits until the watch has brought every change up to a revision. Returns false if it needs a load instead.
+    ///
+    /// Only events prove that: before 3.4.25, etcd answers a request for progress ahead of the events that it has
+    /// yet to send. A revision that another of etcd's users made brings no event, so after `patience` this node
+    /// makes a later one itself.
+    pub async fn confirm(&self, revision: i64, patience: Duration) -> Result<bool> {
+        loop {
+            let mut advanced = std::pin::pin!(self.advanced.notified());
+            if self.needs_load() {
+                return Ok(false);
+            }
+            if lock(&self.replica).revision >= revision {
+                return Ok(true);
+            }
+            if timeout(patience, &mut advanced).await.is_ok() {
+                continue;
+            }
+            if let Err(error) = self.etcd.transact(&[], &[Action::Put(BEACON.into(), String::new(), 0)]).await
+            {
+                // An etcd that is full takes no write, but a load is proof too.
+                if self.etcd.explain(error.clone()).kind() == ErrorKind::Invalid {
+                    lock(&self.replica).is_loaded = false;
+                }
+                return Err(error);
+            }
+            if timeout(STALL_DEADLINE, advanced).await.is_err() {
+                self.etcd.leave_member("its watch has stalled");
+            }
+        }
     }
 }
 

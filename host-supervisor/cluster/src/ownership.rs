@@ -22,6 +22,7 @@ use airlock_common::{ids, units};
 use airlock_core::records::{SandboxRecord, State};
 use airlock_core::sandbox::{Request, Sandbox};
 use airlock_core::store::{Record, RecordStore};
+use tokio::task::JoinSet;
 
 use super::etcd::{Action, Condition};
 use super::local_node::LocalNode;
@@ -86,13 +87,20 @@ impl LocalNode {
         sandbox.with_record(|local| is_stale(self.name(), local, self.record(&local.id).as_deref()))
     }
 
+    /// A sandbox that is waiting on the network delays no other's eviction.
     pub(crate) async fn evict_stale(&self) {
-        let _changing = self.changing_ownership.lock().await;
-        for sandbox in self.supervisor.list() {
-            if self.is_stale(&sandbox) {
-                sandbox.evict().await;
-            }
+        let mut evictions = JoinSet::new();
+        for sandbox in self.supervisor.list().into_iter().filter(|sandbox| self.is_stale(sandbox)) {
+            let node = self.to_arc();
+            evictions.spawn(async move {
+                let id = sandbox.with_record(|record| record.id.clone());
+                let _changing = node.changing_ownership.lock(&id, || ()).await;
+                if !sandbox.is_removed() && node.is_stale(&sandbox) {
+                    sandbox.evict().await;
+                }
+            });
         }
+        evictions.join_all().await;
     }
 
     /// Returns the sandbox that etcd says is this node's, which may have only just been given to it.
@@ -100,7 +108,7 @@ impl LocalNode {
         if let Some(sandbox) = self.supervisor.get(id).filter(|sandbox| !self.is_stale(sandbox)) {
             return Ok(sandbox);
         }
-        let _changing = self.changing_ownership.lock().await;
+        let _changing = self.changing_ownership.lock(id, || ()).await;
         match self.supervisor.get(id) {
             Some(sandbox) if self.is_stale(&sandbox) => sandbox.evict().await,
             Some(sandbox) => return Ok(sandbox),

@@ -3,19 +3,41 @@
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use airlock_common::block_store::BlockStore;
 use airlock_common::error::Result;
 use airlock_common::home::Folder;
 use airlock_common::{files, ids};
 use tokio::task::block_in_place;
+use tokio::time::{sleep, timeout};
 
 use super::registry::Supervisor;
 use crate::records::{State, TemplateRecord};
 use crate::sandbox::Sandbox;
 use crate::template;
 
+const FIRST_WAIT: Duration = Duration::from_secs(1);
+const MAX_WAIT: Duration = Duration::from_secs(8);
+
 impl Supervisor {
+    /// Waits until no build or other work is under way, and holds new work back while the guards live.
+    ///
+    /// New work queues behind this wait. In a cluster, the work before it may be waiting on etcd or the bucket, so
+    /// there it steps out of the queue from time to time.
+    async fn stop_work(&self) -> Result<impl Send + '_> {
+        let mut wait = if self.storage.is_some() { FIRST_WAIT } else { Duration::MAX };
+        loop {
+            let no_builds = self.templates.block_builds()?;
+            match timeout(wait, self.work.write()).await {
+                Ok(no_work) => return Ok((no_builds, no_work)),
+                Err(_) => drop(no_builds),
+            }
+            sleep(wait).await;
+            wait = (wait * 2).min(MAX_WAIT);
+        }
+    }
+
     /// Returns the bytes freed, here and in a cluster's bucket.
     pub async fn collect_garbage(&self) -> Result<u64> {
         let here = self.collect_local_garbage().await?;
@@ -30,8 +52,7 @@ impl Supervisor {
     /// Removes the images, boot snapshots, layers and VMM binaries that nothing refers to, and the copies of
     /// snapshots that a bucket has.
     async fn collect_local_garbage(&self) -> Result<u64> {
-        let _no_builds = self.templates.block_builds()?;
-        let _no_work = self.work.write().await;
+        let _no_work = self.stop_work().await?;
         let _no_spares = self.pool.close().await;
         let home = &self.home;
         let templates = self.store.all::<TemplateRecord>()?;
