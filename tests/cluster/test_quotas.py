@@ -2,11 +2,13 @@
 
 import collections
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import e2b
 
 from harness import eventually
+from placement import passed_over
 
 SMALL = {"timeout": 600, "memoryMB": 192}
 
@@ -14,13 +16,17 @@ SMALL = {"timeout": 600, "memoryMB": 192}
 class Owner:
     def __init__(self, cluster, name, quota):
         self.nodes = cluster.nodes
-        for node in self.nodes:
-            with (node.home.state / "config.toml").open("a") as config:
-                config.write(f"\n[quota.{name}]\n{quota}\n")
+        self.configure(f"\n[quota.{name}]\n{quota}")
         self.key = self.nodes[0].home.airlock("key", "create", "--owner", name)
         eventually(
             "the key", lambda: all(self.api(node, "GET", "/sandboxes").status == 200 for node in self.nodes)
         )
+
+    def configure(self, lines):
+        """Adds to the last table of every node's config."""
+        for node in self.nodes:
+            with (node.home.state / "config.toml").open("a") as config:
+                config.write(f"{lines}\n")
 
     def api(self, node, *request):
         return node.api(*request, key=self.key)
@@ -59,6 +65,12 @@ class Owner:
             self.api(self.nodes[0], "DELETE", f"/sandboxes/{sandbox}")
         for row in self.api(self.nodes[0], "GET", "/snapshots").json():
             self.api(self.nodes[0], "DELETE", f"/templates/{row['snapshotID']}")
+
+
+def storage(node, name):
+    wanted = f'airlock_owner_used{{owner="{name}",resource="storage"}} '
+    [line] = [line for line in node.home.airlock("metrics").splitlines() if line.startswith(wanted)]
+    return float(line.split()[-1])
 
 
 def each(sandboxes, action, body=None):
@@ -144,3 +156,22 @@ def test_a_sandbox_on_a_dead_node_counts_as_paused(cluster):
             assert "quota for sandboxes" in owner.api(other, "POST", "/sandboxes", SMALL).json()["message"]
         finally:
             own.start()
+
+
+def test_a_cache_on_one_node_counts_on_the_others_and_makes_room_for_them(cluster):
+    with Owner(cluster, "hoarder", "") as owner:
+        link = owner.api(cluster.nodes[0], "GET", f"/templates/app/files/{'a' * 64}").json()["url"]
+        assert cluster.nodes[0].request("PUT", link, body=os.urandom(8 << 20)).status == 200
+
+        def uploads(node):
+            return [file for file in node.home.state.rglob(f"*{'a' * 64}*") if file.is_file()]
+
+        [builder] = filter(uploads, cluster.nodes)
+        other = next(node for node in cluster.nodes if node is not builder)
+        owner.configure("storage = '4M'")
+        with passed_over(cluster, builder):
+            eventually("the count", lambda: storage(other, "hoarder") > 4 << 20)
+            refusal = owner.api(other, "POST", "/sandboxes", SMALL)
+            assert (refusal.status, refusal.headers["should-retry"]) == (429, "true")
+            eventually("the eviction", lambda: storage(other, "hoarder") == 0)
+        assert uploads(builder) == []

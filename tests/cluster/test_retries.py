@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import check_output, eventually
+from placement import passed_over
 from services import S3, ip
 
 SMALL = {"timeout": 600, "memoryMB": 192}
@@ -24,23 +25,6 @@ def held(cluster):
 
 def losers(node):
     return (node.home.state / "supervisor.log").read_text().count("another try of the request came first")
-
-
-@contextlib.contextmanager
-def passed_over(cluster, node):
-    """It gets no new sandbox, as after a drain, but keeps those that it has."""
-
-    def wait_for(state):
-        eventually(state, lambda: all(other.states()[node.name] == state for other in cluster.nodes))
-
-    marker = node.home.state / "draining"
-    marker.touch()
-    try:
-        wait_for("draining")
-        yield
-    finally:
-        marker.unlink()
-        wait_for("ready")
 
 
 @contextlib.contextmanager

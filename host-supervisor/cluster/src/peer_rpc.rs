@@ -4,6 +4,7 @@ use std::pin::Pin;
 
 use airlock_common::error::{Context, Result, error, from_status, to_status};
 use airlock_common::task::spawn_uncancellable;
+use airlock_core::account::Resource;
 use airlock_core::records::{SandboxRecord, SnapshotRecord};
 use airlock_core::sandbox::Request;
 use airlock_core::store::Record;
@@ -36,6 +37,11 @@ pub enum PeerRequest {
     },
     Drain {
         undo: bool,
+    },
+    /// This frees storage from an owner's caches. Released nodes publish none, and so are never asked.
+    Evict {
+        owner: String,
+        bytes: u64,
     },
 }
 
@@ -100,6 +106,10 @@ impl LocalNode {
                     return node.supervisor.fork_with(source, count, options).await;
                 }
                 PeerRequest::Drain { undo } => return node.drain_here(undo).await,
+                PeerRequest::Evict { owner, bytes } => {
+                    node.supervisor.ledger().evict(&owner, Resource::Storage, bytes);
+                    return Ok(Vec::new());
+                }
             };
             node.fresh_record(&sandbox).await?;
             node.owned_sandbox(&sandbox).await?.request(request).await.map(|()| Vec::new())

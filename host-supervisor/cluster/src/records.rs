@@ -1,6 +1,6 @@
 //! The cluster's records. Each write is one transaction, which holds only while this node's lease does.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, OnceLock};
@@ -38,6 +38,8 @@ pub struct SharedRecords {
     /// The uploads that are under way. A record may name one only while its pin stands.
     pub(super) uploads: Mutex<HashSet<String>>,
     pub(super) claim_lease: ClaimLease,
+    /// The bytes that each owner needs other nodes to free, until those are asked.
+    pub(super) shortfalls: Mutex<HashMap<String, u64>>,
     /// Where quotas are read, and what knows this node's own use. It is set before the node has a lease.
     pub(super) account: OnceLock<(Home, Ledger)>,
 }
@@ -94,6 +96,7 @@ impl SharedRecords {
             lease: 0.into(),
             uploads: Mutex::default(),
             claim_lease: ClaimLease::default(),
+            shortfalls: Mutex::default(),
             account: OnceLock::new(),
         }
     }

@@ -29,6 +29,11 @@ pub trait Meter: Send + Sync {
 
     /// Frees `amount`, which is no more than that, from a cache. The ledger asks before it refuses a request.
     fn evict(&self, _owner: &str, _resource: Resource, _amount: u64) {}
+
+    /// Asks other nodes to free `amount` from their caches. Returns false if they don't hold that much.
+    fn evict_later(&self, _owner: &str, _resource: Resource, _amount: u64) -> bool {
+        false
+    }
 }
 
 /// The sums of the allocations.
@@ -129,6 +134,11 @@ impl Ledger {
     pub fn used(&self, owner: &str, resource: Resource) -> u64 {
         let held = lock(&self.0.totals).of(owner)[resource];
         held + self.measure(owner, resource)
+    }
+
+    /// Frees `amount` from this node's caches, or what it can of that.
+    pub fn evict(&self, owner: &str, resource: Resource, amount: u64) {
+        self.measure_within(owner, resource, self.measure(owner, resource).saturating_sub(amount));
     }
 
     /// Returns what all allocations hold, and how many requests have been refused.
@@ -241,7 +251,13 @@ impl Allocation {
             growing().try_for_each(|resource| {
                 let Some(limit) = resource.limit(quota) else { return Ok(()) };
                 let measured = ledger.measure_within(&self.owner, resource, limit - own[resource]);
-                resource.check(quota, own[resource] + measured, wanted[resource])
+                let total = own[resource] + measured;
+                let will_free =
+                    |meter: &Arc<dyn Meter>| meter.evict_later(&self.owner, resource, total - limit);
+                if total > limit && ledger.meters().iter().any(will_free) {
+                    return Err(resource.being_freed());
+                }
+                resource.check(quota, total, wanted[resource])
             })
         };
         admit().inspect_err(|_| self.set(before))

@@ -80,6 +80,15 @@ impl Resource {
         self.check_limit("this key's quota", self.limit(quota), total, wanted)
     }
 
+    pub(super) fn being_freed(self) -> Error {
+        error!(
+            Exhausted,
+            "this key's quota for {} is full, and other nodes are emptying its caches",
+            self.name()
+        )
+        .with_retry_after(RETRY_AFTER)
+    }
+
     /// Waiting helps only with what VMs hold, since they end by themselves, and never with a request that is too
     /// large alone.
     pub(super) fn check_limit(self, whose: &str, max: Option<u64>, total: u64, wanted: u64) -> Result<()> {
