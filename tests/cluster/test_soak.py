@@ -142,7 +142,7 @@ class Client:
                 self.soak.count(self.soak.failed, name)
                 time.sleep(0.5)
             # This spreads the operations over many failures, and leaves the CPUs some room.
-            time.sleep(self.random.uniform(0, 1))
+            time.sleep(self.random.uniform(0, 0.4))
 
     def choose(self):
         if not self.sandboxes:
