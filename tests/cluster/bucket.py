@@ -1,12 +1,39 @@
-"""The cluster's S3 server."""
+"""The cluster's S3 server, and a proxy that makes it a lesser one."""
 
+import contextlib
+import http.client
+import http.server
 import json
 import subprocess
+from urllib.parse import urlencode, urlsplit
+from xml.etree import ElementTree
 
-from services import S3, Service
+from harness import DEADLINE, serving
+from services import HUB, S3, Service
+
+PORT = 8333
+SIGNED = [
+    "--aws-sigv4",
+    "aws:amz:us-east-1:s3",
+    "-u",
+    "id:key",
+    "-H",
+    "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+]
+
+
+def request(method, path, body=None, timeout=DEADLINE):
+    """The reply's body, or None if the request failed."""
+    command = ["curl", "-fs", "-m", str(timeout), "-X", method, *SIGNED, f"http://{S3}:{PORT}/airlock{path}"]
+    if body is not None:
+        command += ["-H", "Content-Type: application/octet-stream", "--data-binary", "@-"]
+    ran = subprocess.run(command, input=body or b"", capture_output=True, check=False)
+    return ran.stdout if ran.returncode == 0 else None
 
 
 class Bucket(Service):
+    url = f"http://{S3}:{PORT}"
+
     def __init__(self, folder):
         identity = {
             "name": "test",
@@ -19,22 +46,58 @@ class Bucket(Service):
         super().__init__(folder, f"{command} {volumes}", self.takes_objects)
 
     def takes_objects(self):
-        def put(path):
-            signed = [
-                "--aws-sigv4",
-                "aws:amz:us-east-1:s3",
-                "-u",
-                "id:key",
-                "-H",
-                "x-amz-content-sha256: UNSIGNED-PAYLOAD",
-            ]
-            command = ["curl", "-fs", "-m", "5", "-X", "PUT", *signed, f"http://{S3}:8333/{path}"]
-            return (
-                subprocess.run(
-                    command + (["-d", "x" * 5000] if "/" in path else []), capture_output=True
-                ).returncode
-                == 0
-            )
+        request("PUT", "", timeout=5)
+        return request("PUT", "/probe", b"x" * 5000, timeout=5) is not None
 
-        put("airlock")
-        return put("airlock/probe")
+    def objects(self, cluster="airlock"):
+        """The names of all that one cluster has stored."""
+        names = []
+        while True:
+            # Older curls sign a query as it is written, so it must be in order.
+            query = urlencode({"marker": names[-1] if names else "", "prefix": f"{cluster}/"})
+            listing = ElementTree.fromstring(request("GET", f"?{query}"))
+            names += [key.text for key in listing.findall("{*}Contents/{*}Key")]
+            if listing.findtext("{*}IsTruncated") != "true":
+                return set(names)
+
+    def get(self, name):
+        data = request("GET", f"/{name}")
+        assert data is not None, name
+        return data
+
+    def put(self, name, data):
+        assert request("PUT", f"/{name}", data) is not None, name
+
+
+@contextlib.contextmanager
+def without_bulk_delete(undeletable):
+    """Gives the URL of a proxy that refuses `?delete`, and to delete the objects in `undeletable`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            target = urlsplit(self.path)
+            if target.query.startswith("delete"):
+                return self.send_error(501)
+            if self.command == "DELETE" and target.path.removeprefix("/airlock/") in undeletable:
+                return self.send_error(403)
+            with contextlib.closing(http.client.HTTPConnection(S3, PORT, timeout=DEADLINE)) as link:
+                link.request(self.command, self.path, body or None, dict(self.headers))
+                reply = link.getresponse()
+                self.send_response_only(reply.status)
+                for name, value in reply.getheaders():
+                    if name.lower() != "transfer-encoding":
+                        self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(reply.read())
+
+        do_GET = do_PUT = do_POST = do_DELETE = forward
+
+        def log_message(self, *_):
+            pass
+
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with serving(Server((HUB, 0), Handler)) as port:
+        yield f"http://{HUB}:{port}"

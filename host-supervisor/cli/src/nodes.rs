@@ -41,10 +41,11 @@ fn to_json(node: &Node) -> Value {
         "running": node.running,
         "memory_bytes": node.memory_bytes,
         "memory_limit_bytes": node.memory_limit_bytes,
+        "encryption": print::non_empty(&node.encryption),
     })
 }
 
-fn to_row(node: Node) -> [String; 7] {
+fn to_row(node: Node) -> [String; 8] {
     let memory = format!("{} / {}", size(node.memory_bytes), size(node.memory_limit_bytes));
     [
         node.name,
@@ -54,7 +55,19 @@ fn to_row(node: Node) -> [String; 7] {
         node.running.to_string(),
         memory,
         node.vmm,
+        node.encryption,
     ]
+}
+
+fn warn_if_encryption_waits(nodes: &[Node]) {
+    let older = nodes.iter().filter(|node| node.encryption == "unsupported");
+    let names: Vec<&str> = older.map(|node| node.name.as_str()).collect();
+    if !names.is_empty() && nodes.iter().any(|node| node.encryption == "waiting") {
+        let names = names.join(", ");
+        print::note(format_args!(
+            "uploads to the bucket are not encrypted until these nodes are upgraded: {names}"
+        ));
+    }
 }
 
 pub async fn manage(action: NodeAction) -> Result<()> {
@@ -62,10 +75,11 @@ pub async fn manage(action: NodeAction) -> Result<()> {
     match action {
         NodeAction::Ls { format } => {
             let nodes = reply_of(api.list_nodes(Empty {}).await)?.nodes;
+            warn_if_encryption_waits(&nodes);
             match format.json {
                 true => print::json(nodes.iter().map(to_json).collect::<Value>()),
                 false => print::table(
-                    ["NAME", "STATE", "ADDRESS", "SANDBOXES", "RUNNING", "MEMORY", "VMM"],
+                    ["NAME", "STATE", "ADDRESS", "SANDBOXES", "RUNNING", "MEMORY", "VMM", "ENCRYPTION"],
                     nodes.into_iter().map(to_row),
                 ),
             }

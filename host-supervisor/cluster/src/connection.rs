@@ -53,8 +53,9 @@ impl Connection {
         let records = Arc::new(SharedRecords::new(etcd, &settings.node));
         let peers = Peers::open(home)?;
         let bucket = Bucket::new(&settings.bucket, name).context(Place(home, &["cluster", "bucket"]))?;
+        let encrypt = settings.bucket.encrypt.unwrap_or(true);
         Ok(Some(Self {
-            storage: Arc::new(Storage::new(home.clone(), records.clone(), bucket)),
+            storage: Arc::new(Storage::new(home.clone(), records.clone(), bucket, encrypt)?),
             records,
             peers,
             address: settings.listen,

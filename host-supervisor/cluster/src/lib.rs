@@ -13,6 +13,7 @@ mod connection;
 mod drain;
 mod etcd;
 mod fork;
+mod format;
 mod local_node;
 mod membership;
 mod mirror;

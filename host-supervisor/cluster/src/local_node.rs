@@ -17,6 +17,7 @@ use airlock_vmm::VmmVersion;
 use tokio::time::Instant;
 
 use super::connection::Connection;
+use super::format::has_encryption_started;
 use super::mirror::SANDBOXES;
 use super::placement::{Load, Node, choose};
 use super::records::{SharedRecords, node_key};
@@ -119,6 +120,17 @@ impl LocalNode {
             warm: self.supervisor.pooled_templates().into_iter().take(MAX_TEMPLATES_LISTED).collect(),
             releases: airlock_vmm::kept_releases(self.supervisor.home()),
             cached: self.supervisor.templates().cached().take(MAX_TEMPLATES_LISTED).collect(),
+            encrypt: Some(self.connection.storage.encrypt),
+        }
+    }
+
+    /// Says whether a node encrypts what it sends to the bucket.
+    pub fn encryption(&self, node: &Node) -> &'static str {
+        match node.encrypt {
+            None => "unsupported",
+            Some(false) => "off",
+            Some(true) if has_encryption_started(&self.records.mirror) => "on",
+            Some(true) => "waiting",
         }
     }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use airlock_common::error::{Context, Error, ErrorKind, Result, error};
+use airlock_common::error::{Context, Error, ErrorKind, Result};
 use airlock_common::key_files;
 use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
@@ -27,6 +27,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::Connection;
 use super::etcd::{Action, Condition};
+use super::format::{self, FINGERPRINT_KEY, FIRST_FORMAT, NEWEST_FORMAT};
 use super::local_node::{LeaseState, LocalNode};
 use super::placement::Node;
 use super::records::{node_key, record_key};
@@ -39,10 +40,7 @@ const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 const ROUNDS_PER_RECONCILE: u64 = 10;
 const ROUNDS_PER_GC: u64 = 3600;
 const JOIN_DEADLINE: Duration = Duration::from_secs(15);
-const FINGERPRINT_KEY: &str = "fingerprint";
 const SHARED_KEYS: [&str; 4] = ["ca.pem", "cluster.pem", "secrets.key", "tokens.key"];
-/// The version of all that is in etcd and the bucket.
-const FORMAT: u32 = 1;
 
 #[derive(Clone, Copy)]
 struct Renewal {
@@ -180,14 +178,14 @@ impl LocalNode {
             );
         }
         let mirror = &self.records.mirror;
-        let own = (FORMAT, hex::encode(hash.finalize()));
+        let own = (FIRST_FORMAT, hex::encode(hash.finalize()));
         let set = Action::Put(FINGERPRINT_KEY.into(), serde_json::json!(own).to_string(), 0);
         mirror.transact(&[Condition::Modified(FINGERPRINT_KEY.into(), 0)], vec![set]).await?;
         mirror.refresh(FINGERPRINT_KEY).await?;
         match mirror.get::<(u32, String)>(FINGERPRINT_KEY).0 {
-            Some(theirs) if theirs == own => Ok(()),
-            Some((FORMAT, _)) => Err(Refusal::NodeKeysDiffer.into_error()),
-            _ => Err(error!(Refused, "the cluster is in a newer format; upgrade this Airlock")),
+            Some((..=NEWEST_FORMAT, theirs)) if theirs == own.1 => Ok(()),
+            Some((..=NEWEST_FORMAT, _)) => Err(Refusal::NodeKeysDiffer.into_error()),
+            _ => Err(format::too_new()),
         }
     }
 
@@ -279,6 +277,7 @@ impl LocalNode {
             sleep(MAINTENANCE_INTERVAL).await;
             self.records.fence.opened().await;
             let _ = self.publish().await;
+            let _ = self.connection.storage.encrypts().await;
             self.evict_stale().await;
             if round % ROUNDS_PER_RECONCILE == 0 {
                 suspects = self.reconcile(suspects).await;

@@ -33,6 +33,9 @@ pub struct Node {
     /// The templates that it has a pool of, and those whose images it has.
     pub warm: BTreeSet<String>,
     pub cached: BTreeSet<String>,
+    /// Its `cluster.bucket.encrypt`. A node that can't read encrypted objects has none.
+    #[serde(default)]
+    pub encrypt: Option<bool>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -120,6 +123,7 @@ fn warmth_draws_sandboxes_until_load_outweighs_it() {
         is_full: false,
         warm: BTreeSet::new(),
         cached: BTreeSet::new(),
+        encrypt: None,
     };
     let saved = build("x");
     let machine = Machine::new(1, GIB, 0).unwrap();

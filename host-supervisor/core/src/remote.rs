@@ -39,14 +39,14 @@ pub trait RemoteStorage: Send + Sync {
     /// The last upload that the cluster's own record of a sandbox names.
     fn last_upload(&self, sandbox: &str) -> Option<Upload>;
 
-    /// Writes a manifest's files into a folder that exists.
-    async fn download(&self, manifest: &str, folder: &Path) -> Result<()>;
+    /// Writes a manifest's files into a folder that exists. Only its owner's key opens it.
+    async fn download(&self, owner: &str, manifest: &str, folder: &Path) -> Result<()>;
 
     /// Adds an image to the home, unless it is there already.
     async fn fetch_image(&self, image: &str) -> Result<()>;
 
     /// Makes a snapshot's folder, unless it is there already.
-    async fn fetch_snapshot(&self, manifest: &str, folder: &Path) -> Result<()>;
+    async fn fetch_snapshot(&self, owner: &str, manifest: &str, folder: &Path) -> Result<()>;
 
     /// Deletes what nothing needs, and returns its size.
     async fn collect_garbage(&self) -> Result<u64>;

@@ -79,7 +79,7 @@ impl SandboxTask {
             error!(Refused, "sandbox {} was lost with its node, and has no snapshot", next.id)
         })?;
         let scratch = deps.home.scratch()?;
-        storage.download(&upload.manifest, scratch.path()).await?;
+        storage.download(&next.owner, &upload.manifest, scratch.path()).await?;
         let keep = || {
             files::discard(&self.folder());
             fs::create_dir(self.folder())?;

@@ -268,7 +268,7 @@ impl Snapshots {
     pub async fn fetch_files(&self, snapshot: &Snapshot) -> Result<()> {
         let Some(storage) = &self.storage else { return Ok(()) };
         if let Some(manifest) = &snapshot.record.manifest {
-            storage.fetch_snapshot(manifest, &snapshot.folder).await?;
+            storage.fetch_snapshot(&snapshot.record.owner, manifest, &snapshot.folder).await?;
         }
         storage.fetch_image(&snapshot.record.setup.image).await
     }

@@ -1,6 +1,6 @@
 //! The requests about a cluster's nodes.
 
-use airlock_cluster::{Load, LocalNode, Node};
+use airlock_cluster::{Load, LocalNode};
 use airlock_common::error::{Result, error};
 use airlock_protocol::host;
 
@@ -11,7 +11,8 @@ async fn joined(node: Option<&LocalNode>) -> Result<&LocalNode> {
     cluster.joined().await.map(|()| cluster)
 }
 
-fn describe(name: String, node: Option<Node>, load: Load) -> host::Node {
+fn describe(cluster: &LocalNode, name: String, load: Load) -> host::Node {
+    let node = cluster.node(&name);
     let state = match &node {
         None => "lost",
         Some(node) if node.is_draining => "draining",
@@ -29,6 +30,7 @@ fn describe(name: String, node: Option<Node>, load: Load) -> host::Node {
         sandboxes: load.sandboxes,
         running: load.running,
         memory_bytes: load.memory,
+        encryption: node.as_ref().map_or("", |node| cluster.encryption(node)).into(),
         memory_limit_bytes: node.map_or(0, |node| node.memory_limit),
     }
 }
@@ -39,10 +41,7 @@ pub async fn list(node: Option<&LocalNode>) -> Result<host::NodeList> {
     let mut loads = cluster.loads();
     cluster.nodes().into_iter().for_each(|node| _ = loads.entry(node.name).or_default());
     Ok(host::NodeList {
-        nodes: loads
-            .into_iter()
-            .map(|(name, load)| describe(name.clone(), cluster.node(&name), load))
-            .collect(),
+        nodes: loads.into_iter().map(|(name, load)| describe(cluster, name, load)).collect(),
     })
 }
 
