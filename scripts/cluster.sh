@@ -22,7 +22,8 @@ need_for_cluster() {
 cluster_tests() {
     venv newest
     [[ -d $bin/e2e-work/images ]] || "$bin/e2e" run::stdio >&2
-    as_root env "PATH=$PATH" "CARGO_TARGET_DIR=${bin%/*}" unshare --net "$sdk_work/newest/bin/pytest" tests/cluster "$@"
+    as_root env "PATH=$PATH" "CARGO_TARGET_DIR=${bin%/*}" "AIRLOCK_RELEASED_BINARY=${AIRLOCK_RELEASED_BINARY:-}" \
+        unshare --net "$sdk_work/newest/bin/pytest" tests/cluster "$@"
 }
 
 short_cluster_lane() {
@@ -35,5 +36,6 @@ short_cluster_lane() {
 cluster_lane() {
     need_for_cluster
     step unit_tests keeps_records -- --include-ignored
+    prepare_cluster_upgrade
     cluster_tests "$@"
 }

@@ -18,6 +18,16 @@ build_released() {
     rm -rf "$work"
 }
 
+# The cluster lane's test of upgrades has no network, and the released binary has a base image of its own.
+prepare_cluster_upgrade() {
+    if [[ -z ${AIRLOCK_RELEASED_BINARY:-} && -d $released ]]; then
+        export AIRLOCK_RELEASED_BINARY=$released/airlock
+    fi
+    [[ -n ${AIRLOCK_RELEASED_BINARY:-} ]] || return 0
+    venv newest
+    PYTHONPATH=$root/tests/sdk CARGO_TARGET_DIR=${bin%/*} "$sdk_work/newest/bin/python" "$root/tests/upgrade/released.py"
+}
+
 upgrade_venv() { venv_of tests/upgrade/requirements.txt upgrade; }
 
 # Cargo succeeds when a filter matches nothing, as it would if the package lost this test target.
