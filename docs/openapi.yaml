@@ -31,7 +31,7 @@ paths:
       tags: [control]
       summary: Create a sandbox from a template or a snapshot
       parameters:
-        - { name: Idempotency-Key, in: header, schema: { type: string }, description: A repeat gets the first sandbox. }
+        - { name: Idempotency-Key, in: header, schema: { type: string, maxLength: 255 }, description: A repeat gets the first sandbox. }
       requestBody: { content: { application/json: { schema: { $ref: "#/components/schemas/NewSandbox" } } } }
       responses:
         "201": { $ref: "#/components/responses/Sandbox" }
@@ -533,7 +533,10 @@ components:
     nextToken: { name: nextToken, in: query, schema: { type: string }, description: The last page's X-Next-Token header. }
   responses:
     Error:
-      description: A refusal. Connect calls give the code as a word.
+      description: A refusal. Connect calls give the code as a word. A quota or a rate gives a 429.
+      headers:
+        Should-Retry: { schema: { type: boolean }, description: Whether waiting may help. }
+        Retry-After: { schema: { type: integer }, description: "The seconds to wait, if it may." }
       content:
         application/json:
           schema:

@@ -46,6 +46,18 @@ def listen(sandbox, port):
     return sandbox.get_host(port)
 
 
+@contextlib.contextmanager
+def configured(home, lines):
+    """Adds lines to config.toml for a while."""
+    config = home.state / "config.toml"
+    before = config.read_text()
+    config.write_text(f"{before}\n{lines}\n")
+    try:
+        yield
+    finally:
+        config.write_text(before)
+
+
 def check_output(*command, **options):
     """The stdout of a program on the host. It must succeed."""
     ran = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=False, **options)

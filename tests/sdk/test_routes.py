@@ -1,6 +1,5 @@
 """Templates and their builds, logs, metrics, capacity, and whether the manual names what is refused."""
 
-import contextlib
 import datetime
 import json
 import os
@@ -14,22 +13,11 @@ import pytest
 import yaml
 from e2b import Template
 
-from harness import DEADLINE, ROOT, WORK, eventually, listen, sh
+from harness import DEADLINE, ROOT, WORK, configured, eventually, listen, sh
 
 pytestmark = pytest.mark.newest
 
 AT_CAPACITY = "maximum number of concurrent"
-
-
-@contextlib.contextmanager
-def configured(home, lines):
-    config = home.state / "config.toml"
-    before = config.read_text()
-    config.write_text(f"{before}\n{lines}\n")
-    try:
-        yield
-    finally:
-        config.write_text(before)
 
 
 def every(paginator):

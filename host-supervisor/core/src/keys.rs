@@ -1,12 +1,11 @@
 //! Who may use the HTTP API: keys, of which only hashes are stored, and the tokens of their sandboxes.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use airlock_common::error::{Result, error};
 use airlock_common::home::Home;
 use airlock_common::ids::{self, Named};
-use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
 use airlock_common::{OPERATOR, key_files, units};
 use aws_lc_rs::{constant_time, hmac};
@@ -18,7 +17,28 @@ use crate::store::Store;
 pub struct Keys {
     store: Arc<Store>,
     signer: hmac::Key,
-    by_hash: Mutex<HashMap<String, KeyRecord>>,
+    index: RwLock<Index>,
+}
+
+/// Every request looks here, so nothing in it takes a scan.
+#[derive(Default)]
+struct Index {
+    by_hash: HashMap<String, KeyRecord>,
+    counts_by_owner: HashMap<String, usize>,
+}
+
+impl Index {
+    fn insert(&mut self, key: KeyRecord) {
+        self.remove(&key.hash);
+        *self.counts_by_owner.entry(key.owner.clone()).or_default() += 1;
+        self.by_hash.insert(key.hash.clone(), key);
+    }
+
+    fn remove(&mut self, hash: &str) {
+        if let Some(key) = self.by_hash.remove(hash) {
+            *self.counts_by_owner.entry(key.owner).or_default() -= 1;
+        }
+    }
 }
 
 impl Named for KeyRecord {
@@ -51,18 +71,24 @@ impl Keys {
             ));
         }
         let keys =
-            Self { store, signer: hmac::Key::new(hmac::HMAC_SHA256, &secret), by_hash: Mutex::default() };
+            Self { store, signer: hmac::Key::new(hmac::HMAC_SHA256, &secret), index: RwLock::default() };
         keys.reload().map(|()| keys)
     }
 
     pub(crate) fn reload(&self) -> Result<()> {
-        let mut all = self.all();
-        *all = self.store.all::<KeyRecord>()?.into_iter().map(|key| (key.hash.clone(), key)).collect();
+        let mut index = self.index_mut();
+        let keys = self.store.all::<KeyRecord>()?;
+        *index = Index::default();
+        keys.into_iter().for_each(|key| index.insert(key));
         Ok(())
     }
 
-    fn all(&self) -> MutexGuard<'_, HashMap<String, KeyRecord>> {
-        lock(&self.by_hash)
+    fn index(&self) -> RwLockReadGuard<'_, Index> {
+        self.index.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn index_mut(&self) -> RwLockWriteGuard<'_, Index> {
+        self.index.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Returns the key itself, which can't be had again. With no `owner`, the key is its own owner.
@@ -75,34 +101,34 @@ impl Keys {
             return Err(error!(Invalid, "no key can act as {OPERATOR:?}; choose another owner"));
         }
         let record = KeyRecord { id, owner, hash: hash(&key), created_ms: units::now_ms() };
-        self.store.put(&record).await?;
+        self.store.put_always(&[&record]).await?;
         self.store.sync()?;
-        self.all().insert(record.hash.clone(), record.clone());
+        self.index_mut().insert(record.clone());
         Ok((record, key))
     }
 
     /// The oldest comes first.
     pub fn list(&self) -> Vec<KeyRecord> {
-        let mut keys: Vec<_> = self.all().values().cloned().collect();
+        let mut keys: Vec<_> = self.index().by_hash.values().cloned().collect();
         keys.sort_by_key(|key| key.created_ms);
         keys
     }
 
     pub async fn remove(&self, wanted: &str) -> Result<KeyRecord> {
-        let found = ids::find(wanted, self.all().values())?.cloned();
+        let found = ids::find(wanted, self.index().by_hash.values())?.cloned();
         let key = found.ok_or_else(|| Refusal::NoKey.into_error())?;
         self.store.delete(&key).await?;
-        self.all().remove(&key.hash);
+        self.index_mut().remove(&key.hash);
         self.store.sync().map(|()| key)
     }
 
     pub fn owner_of(&self, key: &str) -> Option<String> {
-        self.all().get(&hash(key)).map(|key| key.owner.clone())
+        self.index().by_hash.get(&hash(key)).map(|key| key.owner.clone())
     }
 
     /// An owner's tokens work only while it has a key. The operator never has one.
     pub fn has_key(&self, owner: &str) -> bool {
-        self.all().values().any(|key| key.owner == owner)
+        self.index().counts_by_owner.get(owner).is_some_and(|&count| count > 0)
     }
 
     /// A token for one purpose. It follows from its subject, so it is not stored, and a fork's differs.

@@ -4,8 +4,8 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
 //! | [`account`] | What each owner uses, and may use |
+//! | [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
 //! | [`history`] | What sandboxes have done |
 //! | [`guest`], `live_vm`, [`launcher`] | One VM and its agent |
 //! | `disk_guard`, [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |

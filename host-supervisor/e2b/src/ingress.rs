@@ -51,10 +51,8 @@ pub async fn forward(sandbox: &Sandbox, port: u16, mut request: Request, fence: 
 
 /// Makes it an HTTP/1.1 request that holds no credential of this API.
 fn prepare(request: &mut Request, sandbox: &Sandbox, port: u16) {
-    let record = sandbox.view().record;
-    let host = Notes::of(&record)
-        .masked_host
-        .map_or(authority(request).into(), |mask| mask.replace("${PORT}", &port.to_string()));
+    let mask = sandbox.with_record(|record| Notes::masked_host_of(record).map(String::from));
+    let host = mask.map_or(authority(request).into(), |mask| mask.replace("${PORT}", &port.to_string()));
     *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
     *request.version_mut() = Version::HTTP_11;
     let headers = request.headers_mut();
@@ -64,8 +62,9 @@ fn prepare(request: &mut Request, sandbox: &Sandbox, port: u16) {
     // HTTP/2 may split cookies over several fields.
     let cookies =
         headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
-    let environment = (port == INTERPRETER_PORT)
-        .then(|| BASE64_STANDARD.encode(serde_json::json!(record.setup.env).to_string()));
+    let environment = (port == INTERPRETER_PORT).then(|| {
+        BASE64_STANDARD.encode(sandbox.with_record(|record| serde_json::json!(record.setup.env).to_string()))
+    });
     for (name, value) in [
         (HOST.as_str(), host.into()),
         (COOKIE.as_str(), cookies),

@@ -1,5 +1,6 @@
 //! E2B's HTTP API, as a thin adapter over the core. It is internal to Airlock.
 
+mod admission;
 mod advice;
 mod app;
 mod control;

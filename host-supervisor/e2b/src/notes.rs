@@ -21,6 +21,15 @@ impl Notes {
         Self::parse(&record.notes)
     }
 
+    /// Each request to a port asks this and the next, so they leave the rules unread.
+    pub fn has_public_ports(record: &SandboxRecord) -> bool {
+        record.notes["is_public"] == true
+    }
+
+    pub fn masked_host_of(record: &SandboxRecord) -> Option<&str> {
+        record.notes["masked_host"].as_str()
+    }
+
     pub fn parse(notes: &Value) -> Self {
         Self::deserialize(notes).unwrap_or_default()
     }

@@ -78,7 +78,7 @@ impl Server {
         let is_open = |sandbox: &Sandbox| match port {
             // Some of the code interpreter's SDKs send no token with these requests.
             INTERPRETER_PORT => is_local && !runs_code,
-            _ => Notes::of(&sandbox.view().record).is_public,
+            _ => sandbox.with_record(Notes::has_public_ports),
         };
         self.sandbox(id).ok().filter(is_open).ok_or_else(|| {
             Failure::unauthorized(match port {

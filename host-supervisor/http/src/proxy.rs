@@ -1,5 +1,8 @@
 //! Passes requests on: to another node, or into a guest.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use axum::extract::Request;
 use axum::http::header::UPGRADE;
 use axum::http::{HeaderValue, StatusCode};
@@ -39,24 +42,31 @@ pub trait Forwarder: Send + Sync {
     async fn forward(&self, node: &str, request: Request, forwarded: Forwarded) -> Option<Response>;
 }
 
+/// If a request has this among its extensions, the connection that it upgrades keeps the value until it ends.
+#[derive(Clone)]
+pub struct HeldWhileUpgraded(pub Arc<dyn Any + Send + Sync>);
+
 /// The client's side of a request that a proxy passes on, if that asks for another protocol.
-pub struct PendingUpgrade(Option<OnUpgrade>);
+pub struct PendingUpgrade(Option<(OnUpgrade, Option<HeldWhileUpgraded>)>);
 
 impl PendingUpgrade {
     pub fn take_from(request: &mut Request) -> Self {
-        Self(request.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(request)))
+        let held = request.extensions_mut().remove();
+        Self(request.headers().contains_key(UPGRADE).then(|| (hyper::upgrade::on(request), held)))
     }
 
     /// Joins the two connections, if the server agreed.
     pub fn splice<B>(self, response: &mut Response<B>) {
-        if let Some(client) = self.0.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-            spawn_copy(client, hyper::upgrade::on(response));
+        if let Some((client, held)) = self.0.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS)
+        {
+            spawn_copy(client, hyper::upgrade::on(response), held);
         }
     }
 }
 
-fn spawn_copy(client: OnUpgrade, server: OnUpgrade) {
+fn spawn_copy(client: OnUpgrade, server: OnUpgrade, held: Option<HeldWhileUpgraded>) {
     tokio::spawn(async move {
+        let _held = held;
         let (client, server) = tokio::try_join!(client, server).ok()?;
         tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await.ok()
     });

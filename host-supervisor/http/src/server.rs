@@ -20,11 +20,14 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tracing::Instrument;
 
-const MAX_CONNECTIONS: usize = 16_384;
+use crate::connections::{Connection, Connections};
+
 const MAX_STREAMS: u32 = 1024;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(30);
 /// This is longer than SDKs keep an idle connection, so that one is never closed under a request.
 const IDLE_DEADLINE: Duration = Duration::from_secs(620);
+/// A peer that has shown a certificate is one of these, and no owner can have the name.
+const NODES: &str = "other nodes";
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub type Responding = Pin<Box<dyn Future<Output = Response> + Send>>;
@@ -38,14 +41,21 @@ pub async fn serve(
     fence: &Fence,
     handler: Handler,
 ) -> Infallible {
-    let mut connections = JoinSet::new();
+    let connections = Connections::default();
+    let mut tasks = JoinSet::new();
     loop {
         tokio::select! {
-            Some(_) = connections.join_next() => {}
-            accepted = socket.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
+            Some(_) = tasks.join_next() => {}
+            accepted = socket.accept() => match accepted {
                 Ok((stream, peer)) => {
-                    let serving = serve_connection(stream, peer, tls.cloned(), handler.clone());
-                    connections.spawn(fence.clone().while_open(serving));
+                    let connection = connections.add(peer);
+                    let serving = serve_connection(stream, connection.clone(), tls.cloned(), handler.clone());
+                    tasks.spawn(fence.clone().while_open(async move {
+                        tokio::select! {
+                            ended = serving => ended,
+                            () = connection.evicted() => None,
+                        }
+                    }));
                 }
                 // The process is most likely out of descriptors.
                 Err(_) => tokio::time::sleep(ACCEPT_RETRY_INTERVAL).await,
@@ -59,7 +69,7 @@ type Serving = Pin<Box<dyn Future<Output = Option<()>> + Send>>;
 
 fn serve_connection(
     stream: TcpStream,
-    peer: SocketAddr,
+    connection: Arc<Connection>,
     tls: Option<TlsAcceptor>,
     handler: Handler,
 ) -> Serving {
@@ -67,12 +77,20 @@ fn serve_connection(
         stream.set_nodelay(true).ok()?;
         timeout(IDLE_DEADLINE, stream.readable()).await.ok()?.ok()?;
         let stream: Box<dyn Io> = match tls {
-            Some(tls) => Box::new(timeout(HANDSHAKE_DEADLINE, tls.accept(stream)).await.ok()?.ok()?),
+            Some(tls) => {
+                let stream = timeout(HANDSHAKE_DEADLINE, tls.accept(stream)).await.ok()?.ok()?;
+                if stream.get_ref().1.peer_certificates().is_some() {
+                    connection.identify(NODES);
+                }
+                Box::new(stream)
+            }
             None => Box::new(stream),
         };
         let service = service_fn(move |request: hyper::Request<_>| {
+            let mut request = request.map(Body::new);
+            request.extensions_mut().insert(connection.clone());
             let responding =
-                handler(request.map(Body::new), peer).instrument(airlock_common::ids::request_span());
+                handler(request, connection.peer).instrument(airlock_common::ids::request_span());
             async move { Ok::<_, Infallible>(responding.await) }
         });
         let mut builder = auto::Builder::new(TokioExecutor::new());

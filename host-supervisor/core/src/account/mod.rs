@@ -13,10 +13,12 @@
 
 mod host;
 mod ledger;
+mod requests;
 mod resource;
 
 pub use self::host::memory_limit;
 pub(crate) use self::host::{check_free, disk_is_full};
 pub use self::ledger::{Allocation, Ledger, Meter};
+pub use self::requests::{OpenRequest, OwnerRequests, RequestCounts, RequestKind, Requests, SMALL_BUFFER};
 pub(crate) use self::resource::check_fits;
 pub use self::resource::{RETRY_AFTER, Resource, Usage};

@@ -4,9 +4,11 @@ use std::future::pending;
 use std::time::Duration;
 
 use airlock_common::config::Config;
+use airlock_common::error::Result;
 use airlock_common::home::Home;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
 
 use crate::live_vm::LiveVm;
 
@@ -23,56 +25,85 @@ pub enum Health {
     Stalled(bool),
 }
 
-/// Waits for something to act on. `next_ping` outlasts this call, so that frequent requests can't put pings off.
-pub async fn next_change(
-    home: &Home,
-    live: Option<&LiveVm>,
-    mut is_disk_full: watch::Receiver<bool>,
-    is_stalled: bool,
-    next_ping: &mut Instant,
-) -> Health {
-    let Some(live) = live else { return pending().await };
-    if is_stalled {
-        *next_ping = Instant::now();
-    }
-    tokio::select! {
-        biased;
-        true = async { is_disk_full.wait_for(|&is_full| is_full != is_stalled).await.is_ok() } => {
-            Health::Stalled(!is_stalled)
-        }
-        health = ping_until_change(home, live, next_ping), if !is_stalled => health,
-        else => pending().await,
-    }
+/// The pings of one sandbox. Their times and the one under way outlast each wait, so that frequent requests can
+/// neither put a ping off nor start its deadline again.
+pub struct Pings {
+    next_ping: Instant,
+    next_retry: Instant,
+    /// This holds one at most.
+    under_way: JoinSet<Result<bool>>,
 }
 
-async fn ping_until_change(
-    home: &Home,
-    LiveVm { guest, vm, .. }: &LiveVm,
-    next_ping: &mut Instant,
-) -> Health {
-    loop {
-        if !guest.is_hung() {
-            sleep_until(*next_ping).await;
+impl Pings {
+    pub fn new() -> Self {
+        Self {
+            next_ping: Instant::now() + PING_INTERVAL,
+            next_retry: Instant::now(),
+            under_way: JoinSet::new(),
         }
-        let deadline = Config::load(home).unwrap_or_default().limits.hang_after.0;
-        let deadline = if vm.has_halted().is_some() { deadline.min(PING_INTERVAL) } else { deadline };
-        // The disk may have been full for too short a time for the guard to see it.
-        let retry_writes = async {
-            loop {
-                sleep(RETRY_WRITES_INTERVAL).await;
-                vm.retry_writes().await;
+    }
+
+    /// This comes before the VM is stopped or replaced, which is not to be held against the agent.
+    pub async fn cancel(&mut self) {
+        self.under_way.shutdown().await;
+    }
+
+    /// Waits for something to act on.
+    pub async fn next_change(
+        &mut self,
+        home: &Home,
+        live: Option<&LiveVm>,
+        mut is_disk_full: watch::Receiver<bool>,
+        is_stalled: bool,
+    ) -> Health {
+        if live.is_none() || is_stalled {
+            self.cancel().await;
+        }
+        let Some(live) = live else { return pending().await };
+        if is_stalled {
+            self.next_ping = Instant::now();
+        }
+        tokio::select! {
+            biased;
+            true = async { is_disk_full.wait_for(|&is_full| is_full != is_stalled).await.is_ok() } => {
+                Health::Stalled(!is_stalled)
             }
-        };
-        let has_wrong_clock = tokio::select! {
-            answer = guest.ping(deadline) => answer,
-            never = retry_writes => never,
-        };
-        *next_ping = Instant::now() + PING_INTERVAL;
-        match (has_wrong_clock, guest.is_hung()) {
-            (Ok(_), true) => return Health::Answering,
-            (Ok(true), false) => return Health::WrongClock,
-            (Err(_), false) => return vm.has_halted().map_or(Health::Hung, Health::Halted),
-            _ => {}
+            health = self.ping_until_change(home, live), if !is_stalled => health,
+            else => pending().await,
+        }
+    }
+
+    async fn ping_until_change(&mut self, home: &Home, LiveVm { guest, vm, .. }: &LiveVm) -> Health {
+        loop {
+            if self.under_way.is_empty() {
+                if !guest.is_hung() {
+                    sleep_until(self.next_ping).await;
+                }
+                let deadline = Config::load(home).unwrap_or_default().limits.hang_after.0;
+                let deadline = if vm.has_halted().is_some() { deadline.min(PING_INTERVAL) } else { deadline };
+                let guest = guest.clone();
+                self.under_way.spawn(async move { guest.ping(deadline).await });
+                self.next_retry = Instant::now() + RETRY_WRITES_INTERVAL;
+            }
+            // The disk may have been full for too short a time for the guard to see it.
+            let retry_writes = async {
+                loop {
+                    sleep_until(self.next_retry).await;
+                    self.next_retry = Instant::now() + RETRY_WRITES_INTERVAL;
+                    vm.retry_writes().await;
+                }
+            };
+            let has_wrong_clock = tokio::select! {
+                answer = self.under_way.join_next() => answer,
+                never = retry_writes => never,
+            };
+            self.next_ping = Instant::now() + PING_INTERVAL;
+            match (has_wrong_clock.and_then(|joined| joined.ok()?.ok()), guest.is_hung()) {
+                (Some(_), true) => return Health::Answering,
+                (Some(true), false) => return Health::WrongClock,
+                (None, false) => return vm.has_halted().map_or(Health::Hung, Health::Halted),
+                _ => {}
+            }
         }
     }
 }

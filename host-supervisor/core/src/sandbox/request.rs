@@ -69,6 +69,22 @@ pub enum Request {
     Evict,
 }
 
+impl Request {
+    /// Such a request neither stops nor replaces the VM.
+    pub(super) fn changes_only_record(&self) -> bool {
+        use Request::*;
+        matches!(
+            self,
+            SetEgress(_)
+                | ReplaceNetwork { .. }
+                | SetExpiry { .. }
+                | SetRetention { .. }
+                | MakeEphemeral
+                | RewriteRecord
+        )
+    }
+}
+
 /// Only a snapshot's reply holds anything.
 pub(super) type Reply = Result<Option<Arc<Snapshot>>>;
 

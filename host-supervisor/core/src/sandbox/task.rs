@@ -6,8 +6,8 @@
 //!
 //! 1. The VMM exits.
 //! 2. The sandbox's time is up, which becomes a `Remove` or a `Suspend`.
-//! 3. A [`Request`] comes from a handle.
-//! 4. The agent stops answering pings, begins again, or reports a wrong time; or a stall begins or ends.
+//! 3. The agent stops answering pings, begins again, or reports a wrong time; or a stall begins or ends.
+//! 4. A [`Request`] comes from a handle.
 //! 5. The guest sends a request that matches `checkpoint_on`, unless the sandbox is held.
 //! 6. Nobody has used the guest for the idle time, which becomes a `Pause` that wakes.
 //!
@@ -58,11 +58,11 @@ use airlock_protocol::guest::WakeRequest;
 use airlock_vmm::Vm;
 use tokio::sync::{mpsc, watch};
 use tokio::task::block_in_place;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tracing::{Instrument, Span};
 
 use super::decision::{Reason, Status, Verdict, decide};
-use super::health::{self, Health, PING_INTERVAL};
+use super::health::{Health, PING_INTERVAL, Pings};
 use super::hooks::Hooks;
 use super::idle::hide_guest_when_idle;
 use super::request::{Envelope, Reply, Request};
@@ -126,6 +126,7 @@ pub struct SandboxTask {
     pub(super) view: watch::Sender<View>,
     pub(super) access: watch::Sender<GuestAccess>,
     origin: Origin,
+    pings: Pings,
     is_stalled: bool,
     /// Nothing of the sandbox is left on this host.
     is_gone: bool,
@@ -153,6 +154,7 @@ impl SandboxTask {
             view,
             access,
             origin,
+            pings: Pings::new(),
             is_stalled: false,
             is_gone: false,
         };
@@ -176,7 +178,6 @@ impl SandboxTask {
         }
         let mut backoff = Duration::ZERO;
         let mut backoff_ends_ms = 0;
-        let mut next_ping = Instant::now() + PING_INTERVAL;
         loop {
             let idle_ms = self.record.setup.idle_pause_ms.filter(|_| self.live.is_some());
             let idle_time = idle_ms.map(|ms| Duration::from_millis(ms).max(backoff));
@@ -191,15 +192,15 @@ impl SandboxTask {
                     continue;
                 }
                 () = sleep_until(expiry) => (self.request_at_expiry(), None, own_span),
-                envelope = inbox.recv() => match envelope {
-                    Some(Envelope { request, reply, span }) => (request, Some(reply), span),
-                    None => return,
-                },
-                health = health::next_change(&self.deps.home, self.live.as_ref(), is_disk_full, self.is_stalled, &mut next_ping) => {
+                health = self.pings.next_change(&self.deps.home, self.live.as_ref(), is_disk_full, self.is_stalled) => {
                     let span = self.span(&own_span);
                     Box::pin(self.handle_health(health)).instrument(span).await;
                     continue;
                 }
+                envelope = inbox.recv() => match envelope {
+                    Some(Envelope { request, reply, span }) => (request, Some(reply), span),
+                    None => return,
+                },
                 Some(Envelope { request, reply, span }) = triggers.recv(), if !self.record.is_held => {
                     if reply.is_closed() {
                         continue;
@@ -274,6 +275,9 @@ impl SandboxTask {
                 return Err(error!(Refused, "sandbox {} is not paused", self.record.id));
             }
         }
+        if !request.changes_only_record() {
+            self.pings.cancel().await;
+        }
         if matches!(
             request,
             Request::Wake
@@ -312,9 +316,13 @@ impl SandboxTask {
             }
             Request::ReplaceNetwork { rules, notes } => {
                 let notes = with_idempotency_key(notes, self.record.idempotency_key());
-                self.commit_with_rules(SandboxRecord { notes, ..self.record.clone() }, rules).await?
+                let mut next = SandboxRecord { notes, ..self.record.clone() };
+                next.setup.egress = rules.clone();
+                let _room = self.deps.store.reserve(&next)?;
+                self.commit_with_rules(next, rules).await?
             }
             Request::SetExpiry { unix_ms, may_shorten } => {
+                self.deps.store.check_write_rate(&self.record.owner)?;
                 let expires_ms = self.record.expires_ms.filter(|_| !may_shorten).max(Some(unix_ms));
                 self.commit(SandboxRecord { expires_ms, ..self.record.clone() }).await?
             }
@@ -403,9 +411,9 @@ impl SandboxTask {
     pub(super) async fn commit(&mut self, mut record: SandboxRecord) -> Result<()> {
         self.keep_newer_upload(&mut record);
         let store = &self.deps.store;
-        store.put(&record).await?;
+        store.put_always(&[&record]).await?;
         if let Err(error) = store.sync() {
-            let _ = store.put(&self.record).await;
+            let _ = store.put_always(&[&self.record]).await;
             return Err(error);
         }
         self.record = record;
@@ -431,6 +439,7 @@ impl SandboxTask {
     }
 
     async fn set_retention(&mut self, retention_ms: Option<u64>) -> Result<()> {
+        self.deps.store.check_write_rate(&self.record.owner)?;
         let mut next = self.record.clone();
         next.timeout_policy.get_or_insert_default().retention_ms = retention_ms;
         if next.is_suspended() {

@@ -37,7 +37,7 @@ pub trait RecordStore: Send + Sync {
     /// Reads never wait on the network.
     fn all(&self, kind: &str) -> Result<Vec<String>>;
 
-    /// Returns the bytes of all of an owner's records.
+    /// Returns the bytes of an owner's records, with no scan. [`super::Store`] itself tallies SQLite's.
     fn bytes_of(&self, _owner: &str) -> u64 {
         0
     }

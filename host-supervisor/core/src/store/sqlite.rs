@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use rusqlite::Connection;
 
 use super::backend::{RecordStore, Row};
+use super::sizes::Sizes;
 
 /// The version of the whole home: the records, and the files that they name.
 const FORMAT: u32 = 1;
@@ -58,6 +59,21 @@ impl Sqlite {
         query
             .and_then(|mut query| query.exists((kind, id)))
             .context(format_args!("reading the {kind} records"))
+    }
+
+    /// It reads no record's text.
+    pub(super) fn sizes(&self) -> Result<Sizes> {
+        let read = || -> rusqlite::Result<Sizes> {
+            let connection = self.connection();
+            let mut query = connection.prepare("SELECT kind, id, owner, octet_length(json) FROM records")?;
+            let mut sizes = Sizes::default();
+            for row in query.query_map([], |row| <(String, String, String, u32)>::try_from(row))? {
+                let (kind, id, owner, bytes) = row?;
+                sizes.insert(&kind, &id, &owner, bytes.into());
+            }
+            Ok(sizes)
+        };
+        read().context("measuring the records")
     }
 
     /// Makes the write-ahead log durable. It takes no lock, so creates don't wait for the disk.

@@ -15,7 +15,7 @@ use airlock_egress::{Egress, Gateway};
 use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::task::JoinSet;
 
-use crate::account::{self, Ledger};
+use crate::account::{self, Ledger, Requests};
 use crate::disk_guard::DiskGuard;
 use crate::history::History;
 use crate::keys::Keys;
@@ -80,13 +80,14 @@ impl Supervisor {
         remote: Option<Remote>,
     ) -> Result<Arc<Self>> {
         let store = Arc::new(store.with_shared(remote.as_ref().map(|remote| remote.records.clone())));
+        let ledger = store.ledger().clone();
+        ledger.add_meter(&store);
         let storage = remote.as_ref().map(|remote| remote.storage.clone());
         let fence = remote.as_ref().map(|remote| remote.fence.clone()).unwrap_or_default();
         let snapshots = Arc::new(Snapshots::load(&home, store.clone(), storage.clone())?);
         let keys = Keys::load(&home, store.clone())?;
         let gateway = Gateway::open(&home, fence.clone())?;
         let launcher = Arc::new(Launcher::new(home.clone(), agent, storage.clone()));
-        let ledger = Ledger::default();
         let monitor = Arc::new(Monitor::default());
         let for_history = gateway.clone();
         let history =
@@ -152,6 +153,10 @@ impl Supervisor {
 
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
+    }
+
+    pub fn requests(&self) -> &Requests {
+        self.store.requests()
     }
 
     pub fn monitor(&self) -> &Monitor {

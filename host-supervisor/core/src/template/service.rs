@@ -284,7 +284,10 @@ impl Templates {
         let _tagging = self.lock_tags(owner, name).await;
         let mut tags = self.catalog.tags(owner, name);
         tags.iter_mut().for_each(|tag| tag.is_public = is_public);
-        self.put_all(&tags).await
+        self.store.check_write_rate(owner)?;
+        self.store.put_always(&Vec::from_iter(&tags)).await?;
+        self.reload()?;
+        self.store.sync()
     }
 
     pub(crate) async fn delete(&self, template: &TemplateRecord) -> Result<()> {

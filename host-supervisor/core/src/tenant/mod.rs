@@ -4,6 +4,7 @@
 mod build_jobs;
 mod build_room;
 mod builds;
+mod requests;
 mod routing;
 mod sandboxes;
 mod scope;

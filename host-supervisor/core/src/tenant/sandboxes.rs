@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use airlock_common::config::BackendChoice;
-use airlock_common::error::{Error, Result};
+use airlock_common::error::{Error, Result, error};
 use airlock_common::progress::Progress;
 use airlock_common::task::spawn_uncancellable;
 use airlock_common::units;
@@ -18,6 +18,9 @@ use crate::records::{SandboxRecord, State, TimeoutPolicy, check_env_over, with_i
 use crate::sandbox::{Request, Sandbox};
 use crate::snapshot::Snapshot;
 use crate::supervisor::{CreateRequest, ForkOptions, ForkSource};
+
+/// SDKs send none that is longer.
+const MAX_IDEMPOTENCY_KEY: usize = 255;
 
 pub enum StartFrom {
     Template {
@@ -53,11 +56,20 @@ impl Tenant {
     ) -> Result<SandboxRecord, E> {
         let mut first_try = None;
         if let Some(key) = idempotency_key {
+            if key.len() > MAX_IDEMPOTENCY_KEY {
+                return Err(error!(
+                    Invalid,
+                    "give an idempotency key of up to {MAX_IDEMPOTENCY_KEY} characters"
+                )
+                .into());
+            }
             first_try = Some(self.all.creating.lock(&format!("{} {key}", self.owner), || {}).await);
             if let Some(earlier) = self.earlier_create(key).await? {
                 return Ok(earlier);
             }
         }
+        // The store would refuse it too, but only once its VM had started.
+        self.check_write_rate()?;
         let mut new = prepare()?;
         new.notes = with_idempotency_key(new.notes, idempotency_key);
         let tenant = self.clone();

@@ -37,6 +37,10 @@ pub struct Tenant {
 
 impl Tenants {
     pub fn new(supervisor: Arc<Supervisor>, cluster: Option<Arc<dyn Cluster>>) -> Arc<Self> {
+        if let Some(cluster) = cluster.as_ref().map(Arc::downgrade) {
+            let count_nodes = move || cluster.upgrade().map_or(1, |cluster| cluster.live_nodes().len());
+            supervisor.requests().share_among(Box::new(count_nodes));
+        }
         Arc::new(Self { supervisor, cluster, creating: KeyedLocks::default(), builds: BuildJobs::default() })
     }
 

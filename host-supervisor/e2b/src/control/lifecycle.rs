@@ -69,9 +69,13 @@ pub async fn resume(
     connect(server, tenant, sandbox, body).await
 }
 
-pub async fn pause(OwnSandbox(sandbox): OwnSandbox, body: Bytes) -> Outcome<StatusCode> {
+pub async fn pause(
+    Extension(tenant): Caller,
+    OwnSandbox(sandbox): OwnSandbox,
+    body: Bytes,
+) -> Outcome<StatusCode> {
     let params = Params::parse(&body)?;
-    if sandbox.view().record.is_suspended() {
+    if sandbox.with_record(|record| record.is_suspended()) {
         return Err(Failure::new(StatusCode::CONFLICT, "the sandbox is paused already"));
     }
     if params.require_healthy_guest == Some(true) && !sandbox.is_answering().await {
@@ -80,12 +84,13 @@ pub async fn pause(OwnSandbox(sandbox): OwnSandbox, body: Bytes) -> Outcome<Stat
             "the sandbox's agent does not answer; try again, or pause it without requireHealthyGuest",
         ));
     }
+    tenant.check_write_rate()?;
     sandbox.request(Request::Suspend { keep_memory: params.memory.unwrap_or(true) }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 fn check_not_suspended(sandbox: &Sandbox) -> Outcome<()> {
-    if sandbox.view().record.is_suspended() {
+    if sandbox.with_record(|record| record.is_suspended()) {
         return Err(Failure::new(StatusCode::NOT_FOUND, "the sandbox is paused; connect to it first"));
     }
     Ok(())

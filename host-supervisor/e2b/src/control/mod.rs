@@ -29,6 +29,7 @@ pub use self::describe::with_tokens;
 use self::extract::App;
 pub use self::metrics::{LatestSamples, sampled_ids};
 pub use self::names::find_snapshot;
+pub use self::uploads::signer as upload_signer;
 use crate::failure::{Failure, Outcome, unimplemented};
 use crate::server::Shared;
 

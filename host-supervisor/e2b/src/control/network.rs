@@ -20,6 +20,11 @@ use crate::notes::Notes;
 
 const REFERENCE: &str = "${e2b.";
 const MAX_ENTRIES: usize = 1024;
+/// This is for a host and a header's name. E2B allows 128 and 64.
+const MAX_NAME: usize = 512;
+/// E2B allows 2 KiB.
+const MAX_HEADER_VALUE: usize = 16 << 10;
+const MAX_HEADERS: usize = 4096;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -113,11 +118,35 @@ impl Network {
         if self.expose_localhost_ports == Some(false) {
             return Err(Failure::unsupported("exposeLocalhostPorts: false"));
         }
-        if self.mask_request_host.as_deref().is_some_and(|host| HeaderValue::from_str(host).is_err()) {
+        if self
+            .mask_request_host
+            .as_deref()
+            .is_some_and(|host| host.len() > MAX_NAME || HeaderValue::from_str(host).is_err())
+        {
             return Err(Failure::invalid("maskRequestHost is not a host"));
         }
         notes.is_public = self.allow_public_traffic.unwrap_or(notes.is_public);
         notes.masked_host = self.mask_request_host.clone().or(notes.masked_host.take());
+        Ok(())
+    }
+
+    /// This comes before any value is sealed, which is costly.
+    fn check_header_rules(&self) -> Outcome<()> {
+        let hosts = || self.rules.iter().flatten();
+        let rules = || hosts().flat_map(|(_, rules)| rules).flat_map(|rule| &rule.transform);
+        let headers = || rules().flat_map(|transform| &transform.headers);
+        if hosts().count().max(headers().count()) > MAX_HEADERS {
+            return Err(Failure::invalid(format_args!(
+                "give up to {MAX_HEADERS} hosts and headers in rules"
+            )));
+        }
+        if hosts().any(|(host, _)| host.len() > MAX_NAME)
+            || headers().any(|(name, value)| name.len() > MAX_NAME || value.len() > MAX_HEADER_VALUE)
+        {
+            return Err(Failure::invalid(format_args!(
+                "in rules, give hosts and headers' names of up to {MAX_NAME} bytes, and values of up to 16 KiB"
+            )));
+        }
         Ok(())
     }
 
@@ -128,6 +157,7 @@ impl Network {
         notes: &mut Notes,
     ) -> Outcome<Rules> {
         self.unknown.refuse()?;
+        self.check_header_rules()?;
         let allow_out = self.allow_out.as_deref().unwrap_or_default();
         let deny_out = self.deny_out.as_deref().unwrap_or_default();
         if allow_out.len() + deny_out.len() > MAX_ENTRIES {

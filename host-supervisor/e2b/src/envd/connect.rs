@@ -39,7 +39,9 @@ impl Fault {
             StatusCode::NOT_FOUND => "not_found",
             StatusCode::CONFLICT => "already_exists",
             StatusCode::PRECONDITION_FAILED => "failed_precondition",
-            StatusCode::INSUFFICIENT_STORAGE | StatusCode::PAYLOAD_TOO_LARGE => "resource_exhausted",
+            StatusCode::INSUFFICIENT_STORAGE
+            | StatusCode::PAYLOAD_TOO_LARGE
+            | StatusCode::TOO_MANY_REQUESTS => "resource_exhausted",
             StatusCode::BAD_GATEWAY => "unavailable",
             StatusCode::GATEWAY_TIMEOUT => "deadline_exceeded",
             _ => "internal",

@@ -9,12 +9,14 @@ use airlock_protocol::guest::{
 };
 use axum::Json;
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use rustix::fs::FileType;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::connect::{self, Unary};
+use super::connect::{self, Fault, Unary};
 use super::session::{Session, from_home, unexpected_reply};
 use crate::failure::{Failure, Outcome, parse};
 
@@ -104,21 +106,26 @@ pub async fn stat(session: Session, body: Bytes) -> Unary {
     Ok(Json(json!({"entry": session.entry(&parse::<Params>(&body)?.path).await?})))
 }
 
-pub async fn list(session: Session, body: Bytes) -> Unary {
+/// Each entry becomes text as it comes, since a tree of values would take several times the memory.
+pub async fn list(session: Session, body: Bytes) -> Result<Response, Fault> {
     let Params { path, depth, .. } = parse(&body)?;
     let mut records =
         Records::new(session.file_job(session.user_path(&path), file_work::Kind::Walk(depth.max(1))).await?);
-    let mut entries = Vec::new();
+    let mut text = String::from(r#"{"entries":["#);
+    let mut count = 0;
     while let Some(info) = records.next().await.map_err(Failure::from_guest)? {
-        if records.bytes_read() > MAX_LISTING || entries.len() == MAX_LISTED {
+        if records.bytes_read() > MAX_LISTING || count == MAX_LISTED {
             return Err(Failure::invalid(
                 "there is too much to list at once; give a smaller depth or folder",
             )
             .into());
         }
-        entries.push(to_json(info));
+        text.extend((count > 0).then_some(','));
+        text += &to_json(info).to_string();
+        count += 1;
+        session.open.buffer(text.len()).map_err(Failure::from)?;
     }
-    Ok(Json(json!({"entries": entries})))
+    Ok(([(CONTENT_TYPE, "application/json")], text + "]}").into_response())
 }
 
 pub async fn make_dir(session: Session, body: Bytes) -> Unary {

@@ -2,7 +2,9 @@
 
 pub(super) mod connect;
 mod entries;
+mod form;
 mod processes;
+mod search;
 mod session;
 mod signature;
 mod transfer;
@@ -16,9 +18,13 @@ use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Extension, Router};
 
+pub use self::search::SignerSearch;
 pub use self::session::guest_of;
 pub use self::signature::{is_signed, signer};
 use crate::wire::FILES_ROUTE;
+
+/// Only these routes read their bodies as they come.
+pub const STREAMED_ROUTES: [&str; 2] = [FILES_ROUTE, "/process.Process/StreamInput"];
 
 pub fn routes() -> Router {
     let health = async |Extension(sandbox): Extension<Sandbox>| {

@@ -121,7 +121,7 @@ fn command(
         tag,
         ..Command::default()
     };
-    session.sandbox.view().record.setup.apply(&mut command);
+    session.sandbox.with_record(|record| record.setup.apply(&mut command));
     if let Some(cwd) = process.cwd.filter(|cwd| !cwd.is_empty()) {
         command.cwd = from_home(&cwd).into();
     }
@@ -235,10 +235,13 @@ impl Session {
 
 pub async fn list(session: Session) -> Unary {
     let mut listed = Vec::new();
+    let mut bytes = 0;
     let all = session.processes(request::Kind::Processes(Empty {})).await?;
     for brief in all.into_iter().filter(|process| process.done.is_none() && process.pid != 0).take(1024) {
         let Ok(process) = session.process(brief.job).await else { continue };
         let note = &process.note[..process.note.len().min(MAX_NOTE)];
+        bytes += note.len() + process.command.len() + process.tag.len();
+        session.open.buffer(bytes).map_err(Failure::from)?;
         let fallback_config =
             |_| Config { cmd: airlock_common::text::line(&process.command), ..Config::default() };
         let mut entry = json!({"pid": process.pid, "config": serde_json::from_slice(note).unwrap_or_else(fallback_config)});
@@ -263,6 +266,7 @@ pub async fn stream_input(session: Session, headers: HeaderMap, body: Body) -> R
         let mut process = Selector::default();
         while let Some(data) = body.next().await {
             unread.extend_from_slice(&data.map_err(Failure::invalid)?);
+            session.open.buffer(unread.len())?;
             while let Some(mut event) =
                 connect::take_message::<BTreeMap<String, ProcessRequest>>(&mut unread)?
             {

@@ -1,7 +1,10 @@
 //! The guest that a request is for, and the user that it acts as.
 
+use std::sync::Arc;
+
 use airlock_common::error::from_failure;
 use airlock_common::ids::Named;
+use airlock_core::account::OpenRequest;
 use airlock_core::guest;
 use airlock_core::sandbox::{GuestHandle, Sandbox};
 use airlock_protocol::guest::{Request, UserPath, reply, request};
@@ -26,16 +29,16 @@ pub struct Session {
     pub sandbox: Sandbox,
     pub guest: GuestHandle,
     pub user: String,
+    /// What a handler keeps in memory is charged to this.
+    pub open: Arc<OpenRequest>,
 }
 
 impl<S: Sync> FromRequestParts<S> for Session {
     type Rejection = Failure;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Outcome<Self> {
-        let sandbox = parts
-            .extensions
-            .get::<Sandbox>()
-            .cloned()
+        let (sandbox, open) = (parts.extensions.remove::<Sandbox>())
+            .zip(parts.extensions.remove::<Arc<OpenRequest>>())
             .ok_or_else(|| Failure::internal("no sandbox was admitted"))?;
         let named = header(&parts.headers, AUTHORIZATION.as_str()).and_then(|given| {
             let login =
@@ -45,10 +48,11 @@ impl<S: Sync> FromRequestParts<S> for Session {
         // A signature covers the query's user, so for files only that counts.
         let named =
             if parts.uri.path() == FILES_ROUTE { signature::Query::of(&parts.uri)?.username } else { named };
-        let user =
-            named.filter(|user| !user.is_empty()).unwrap_or_else(|| sandbox.view().record.setup.config.user);
+        let user = named
+            .filter(|user| !user.is_empty())
+            .unwrap_or_else(|| sandbox.with_record(|record| record.setup.config.user.clone()));
         let user = if user.is_empty() { DEFAULT_USER.into() } else { user };
-        Ok(Self { guest: guest_of(&sandbox).await?, sandbox, user })
+        Ok(Self { guest: guest_of(&sandbox).await?, sandbox, user, open })
     }
 }
 

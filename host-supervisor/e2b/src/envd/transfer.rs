@@ -1,7 +1,7 @@
 //! `/files`: downloads and uploads, each in constant memory.
 
 use std::io;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 
 use airlock_common::job::Records;
 use airlock_protocol::guest::file_work::{self, Put};
@@ -20,6 +20,7 @@ use tokio_stream::{Stream, StreamExt};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::entries::{self, METADATA_PREFIX};
+use super::form::{Form, Upload};
 use super::session::{Session, unexpected_reply};
 use super::signature::Query;
 use crate::failure::{Failure, Outcome};
@@ -27,8 +28,6 @@ use crate::wire::header;
 
 const MAX_FILES: usize = 100_000;
 const DECODED_CHUNK: usize = 128 << 10;
-
-type Upload = Pin<Box<dyn Stream<Item = io::Result<Bytes>> + Send>>;
 
 fn no_path() -> Failure {
     Failure::invalid("give the file's path")
@@ -88,47 +87,37 @@ pub async fn upload(session: Session, uri: Uri, headers: HeaderMap, body: Body) 
     let body = decoded(&headers, body)?;
     let Ok(boundary) = multer::parse_boundary(header(&headers, CONTENT_TYPE.as_str()).unwrap_or_default())
     else {
+        let body = body.map(|chunk| chunk.map_err(Failure::invalid));
         return Ok(Json(vec![write(&session, &path.ok_or_else(no_path)?, put, body).await?]));
     };
-    let mut form = multer::Multipart::new(one_at_a_time(body), boundary);
+    let mut form = Form::new(body, boundary);
     let mut written = Vec::new();
-    while let Some(field) = form.next_field().await.map_err(Failure::invalid)? {
-        if field.name() != Some("file") {
-            continue;
-        }
+    let mut bytes = 0;
+    while let Some(file) = form.next_file().await? {
         // A path in the query, which a signature may cover, wins over the file's own name.
         if written.len() == if path.is_some() { 1 } else { MAX_FILES } {
             return Err(Failure::invalid("there are too many files; with a path in the query, send one"));
         }
-        let path = path.clone().or(field.file_name().map(String::from)).ok_or_else(no_path)?;
-        written.push(write(&session, &path, put.clone(), field).await?);
+        let path = path.clone().or(file.name().map(String::from)).ok_or_else(no_path)?;
+        let entry = write(&session, &path, put.clone(), file).await?;
+        bytes += entry.to_string().len();
+        session.open.buffer(bytes)?;
+        written.push(entry);
     }
     Ok(Json(written))
 }
 
-/// The form's parser buffers all that is ready, which from a quick client or from gzip could be everything.
-fn one_at_a_time(mut body: Upload) -> impl Stream<Item = io::Result<Bytes>> {
-    let (chunks, paced) = mpsc::channel(1);
-    tokio::spawn(async move {
-        while let Some(chunk) = body.next().await {
-            chunks.send(chunk).await.ok()?;
-        }
-        Some(())
-    });
-    ReceiverStream::new(paced)
-}
-
-async fn write<E: ToString>(
+async fn write(
     session: &Session,
     path: &str,
     put: Put,
-    data: impl Stream<Item = Result<Bytes, E>>,
+    data: impl Stream<Item = Outcome<Bytes>>,
 ) -> Outcome<Value> {
     let job = session.file_job(session.user_path(path), file_work::Kind::Put(put)).await?;
     let (job, mut input) = job.with_input().map_err(Failure::from_guest)?;
     let sending = async {
         let mut data = pin!(data);
-        while let Some(chunk) = data.next().await.map(|chunk| chunk.map_err(Failure::invalid)) {
+        while let Some(chunk) = data.next().await {
             // If the guest has failed, its result says why.
             if input.send(chunk?).await.is_err() {
                 break;

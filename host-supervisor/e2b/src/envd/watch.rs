@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use airlock_common::ids::{self, Named};
 use airlock_common::job::{Input, Records};
 use airlock_common::locks::lock;
+use airlock_core::account::{OpenRequest, RequestKind};
 use airlock_protocol::guest::change::Kind;
 use airlock_protocol::guest::{Change, file_work};
 use axum::Json;
@@ -44,7 +45,8 @@ struct Watcher {
     is_behind: bool,
 }
 
-type Polled = Arc<tokio::sync::Mutex<Watcher>>;
+/// A watcher counts among what its owner has open.
+type Polled = (Arc<tokio::sync::Mutex<Watcher>>, OpenRequest);
 
 /// The polled watchers, by their sandbox's id and then their own.
 #[derive(Default)]
@@ -105,7 +107,7 @@ pub async fn create(State(watchers): State<Arc<Watchers>>, session: Session, bod
     let mut all = lock(&watchers.0);
     // Those whose VM has ended can only fail.
     all.retain(|_, own| {
-        own.retain(|_, watcher| watcher.try_lock().map_or(true, |watcher| watcher.input.is_open()));
+        own.retain(|_, (watcher, _)| watcher.try_lock().map_or(true, |watcher| watcher.input.is_open()));
         !own.is_empty()
     });
     let own = all.entry(session.sandbox.id().into()).or_default();
@@ -115,14 +117,16 @@ pub async fn create(State(watchers): State<Arc<Watchers>>, session: Session, bod
         ))
         .into());
     }
-    own.insert(id.clone(), Arc::new(watcher.into()));
+    let open = session.open.owner().open(RequestKind::Watcher).map_err(Failure::from)?;
+    own.insert(id.clone(), (Arc::new(watcher.into()), open));
     Ok(Json(json!({"watcherId": id})))
 }
 
 /// Gives every change that came before this request.
 pub async fn events(State(watchers): State<Arc<Watchers>>, session: Session, body: Bytes) -> Unary {
     let Params { watcher_id, .. } = parse(&body)?;
-    let found = lock(&watchers.0).get(session.sandbox.id()).and_then(|own| own.get(&watcher_id).cloned());
+    let found =
+        lock(&watchers.0).get(session.sandbox.id()).and_then(|own| Some(own.get(&watcher_id)?.0.clone()));
     let watcher = found.ok_or_else(|| Failure::not_found("watcher", &watcher_id))?;
     let mut watcher = watcher.lock().await;
     let mut events = Vec::new();
@@ -131,9 +135,17 @@ pub async fn events(State(watchers): State<Arc<Watchers>>, session: Session, bod
         let _ = watcher.input.write([0]).await;
     }
     let limit = watcher.changes.bytes_read() + MAX_BATCH_BYTES;
-    while watcher.is_behind && watcher.changes.bytes_read() < limit && events.len() < MAX_BATCH_EVENTS {
+    let mut bytes = 0;
+    while watcher.is_behind
+        && watcher.changes.bytes_read() < limit
+        && events.len() < MAX_BATCH_EVENTS
+        && session.open.buffer(bytes).is_ok()
+    {
         match watcher.next(&session).await {
-            Ok(Some(event)) => events.push(event),
+            Ok(Some(event)) => {
+                bytes += event.to_string().len();
+                events.push(event);
+            }
             Ok(None) => watcher.is_behind = false,
             Err(_) if !events.is_empty() => break,
             Err(ended) => {
