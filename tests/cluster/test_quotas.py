@@ -175,3 +175,16 @@ def test_a_cache_on_one_node_counts_on_the_others_and_makes_room_for_them(cluste
             assert (refusal.status, refusal.headers["should-retry"]) == (429, "true")
             eventually("the eviction", lambda: storage(other, "hoarder") == 0)
         assert uploads(builder) == []
+
+
+def test_each_node_allows_its_share_of_the_rate_and_a_forwarded_request_counts_once(cluster):
+    owner = Owner(cluster, "hasty", "requests = 3")
+    made = owner.api(cluster.nodes[0], "POST", "/sandboxes", SMALL).json()
+    path = f"/sandboxes/{made['sandboxID']}"
+    holder = cluster.nodes["abc".index(made["clientID"])]
+    for node in set(cluster.nodes) - {holder}:
+        replies = (owner.api(node, "GET", path) for _ in range(1000))
+        refusal = next(reply for reply in replies if reply.status != 200)
+        assert (refusal.status, "is 1 a second" in refusal.json()["message"]) == (429, True)
+    assert [owner.api(holder, "GET", path).status for _ in range(5)] == [200] * 5
+    assert owner.api(holder, "DELETE", path).status == 204
