@@ -226,3 +226,29 @@ def test_a_hung_guest_shows_as_hung_while_it_gets_timeouts(home, create):
         finally:
             os.kill(vmm, signal.SIGCONT)
     eventually("an answer", lambda: details()["state"] == "running")
+
+
+def test_key_ls_and_the_metrics_show_each_owners_use_beside_its_quota(home, server):
+    with configured(home, "[quota.shown]\nsandboxes = 1\nmemory = '1G'\nrequests = 0"):
+        key = home.airlock("key", "create", "--owner", "shown")
+        assert server.api("GET", "/sandboxes", key=key).status == 429
+
+    def row():
+        return next(row for row in json.loads(home.airlock("key", "ls", "--json")) if row["owner"] == "shown")
+
+    with configured(home, "[quota.shown]\nsandboxes = 1\nmemory = '1G'"):
+        eventually("the usual rate", lambda: server.api("GET", "/sandboxes", key=key).status == 200)
+        made = server.api("POST", "/sandboxes", {"memoryMB": 256}, key).json()["sandboxID"]
+        usage = row()["usage"]
+        assert usage["memory"] == {"used": 256 * MIB, "limit": 1024 * MIB}
+        assert usage["cpus"]["limit"] is None
+        assert usage["records"]["used"] > 0
+        assert "sandboxes 1/1" in home.airlock("key", "ls")
+        metrics = dict(line.rsplit(" ", 1) for line in home.airlock("metrics").splitlines())
+        assert metrics['airlock_owner_used{owner="shown",resource="memory"}'] == str(256 * MIB)
+        assert metrics['airlock_owner_limit{owner="shown",resource="sandboxes"}'] == "1"
+        refused_count = int(metrics['airlock_owner_requests_refused_total{owner="shown"}'])
+        assert 1 <= refused_count == int(metrics['airlock_owner_requests_total{owner="shown"}']) - 2
+        assert server.api("DELETE", f"/sandboxes/{made}", key=key).status == 204
+        eventually("the release", lambda: row()["usage"]["memory"]["used"] == 0)
+    home.airlock("key", "rm", row()["id"])

@@ -2,7 +2,7 @@
 
 use airlock_common::config::Config;
 use airlock_common::procfs;
-use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
@@ -27,7 +27,8 @@ impl Supervisor {
         registry.register("sandboxes", "Sandboxes in each state", states);
         self.monitor.register(&mut registry);
         self.register_accounts(&mut registry);
-        registry.register("refusals", "Requests refused by a limit or a quota", ConstCounter::new(refusals));
+        self.register_requests(&mut registry);
+        registry.register("refusals", "Requests refused for want of room", ConstCounter::new(refusals));
         let descriptors = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
         for (name, help, value) in [
             ("snapshots", "Checkpoints", self.snapshots.list().len() as u64),
@@ -70,6 +71,24 @@ impl Supervisor {
         }
         registry.register("owner_used", "What each owner of keys uses of each resource", used);
         registry.register("owner_limit", "Each owner's quota for a resource, if it has one", limits);
+    }
+
+    fn register_requests(&self, registry: &mut Registry) {
+        let received = Family::<[(&str, String); 1], Counter>::default();
+        let refused = Family::<[(&str, String); 1], Counter>::default();
+        let open = Family::<[(&str, String); 1], Gauge>::default();
+        let bytes = Family::<[(&str, String); 1], Gauge>::default();
+        for (owner, counts) in self.requests().counts() {
+            let labels = [("owner", owner)];
+            received.get_or_create(&labels).inc_by(counts.received);
+            refused.get_or_create(&labels).inc_by(counts.refused);
+            open.get_or_create(&labels).set(signed(counts.open));
+            bytes.get_or_create(&labels).set(signed(counts.buffered_bytes));
+        }
+        registry.register("owner_requests", "The requests that each owner has sent to this host", received);
+        registry.register("owner_requests_refused", "Those that a bound on requests refused", refused);
+        registry.register("owner_requests_open", "Those that are under way", open);
+        registry.register("owner_request_bytes", "What those hold in memory", bytes);
     }
 }
 
