@@ -122,11 +122,11 @@ def join(servers, tmp_path):
     """Restarts a node of a cluster of its own with the given settings of etcd. It runs no VM."""
     home = Home(tmp_path)
 
-    def restart(etcd):
+    def restart(etcd, name="small"):
         home.run("shutdown")
         eventually("the supervisor's end", lambda: not home.processes())
         home.configure(f"""[cluster]
-            name = "small"
+            name = "{name}"
             node = "only"
             listen = "{HUB}:8788"
             lease = 6
@@ -181,6 +181,7 @@ def test_a_wrong_setting_is_named(etcd, join, tmp_path):
         ({"user": "elsewhere"}, "may read and write the prefix"),
         ({"endpoints": [etcd.url.replace("https", "http")]}, "`http` or `https`"),
         ({"endpoints": ["etcd.example.com:2379"]}, "give endpoints such as"),
+        ({"endpoints": ["https://narrow:mistyped@etcd.example.com"]}, "give that as `user` and `password`"),
     ]:
         refusal = join(settings(**changes)).run("node", "ls").stderr
         print(refusal.strip())
@@ -190,6 +191,20 @@ def test_a_wrong_setting_is_named(etcd, join, tmp_path):
     home = join(settings())
     home.airlock("key", "create")
     assert len(key_ids(home)) == 1
+
+
+def test_a_node_with_a_certificate_and_a_password_logs_in_once_authentication_is_on(etcd, join):
+    etcd.add_user("early", "/early/")
+    etcd.call("auth/disable")
+    etcd.has_auth = False
+    try:
+        home = join(etcd.settings(2).replace('"airlock"', '"early"'), name="early")
+        home.airlock("key", "create")
+    finally:
+        etcd.call("auth/enable")
+        etcd.has_auth = True
+    home.airlock("key", "create")
+    assert logged(home, FENCED) == 0
 
 
 def test_a_node_of_a_shared_etcd_stays_current_and_renews_its_login(join, plain):

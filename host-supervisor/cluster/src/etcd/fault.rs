@@ -12,11 +12,12 @@ pub const SUBJECT: &str = "the cluster's etcd";
 pub const CHECK_CA: &str = "set cluster.etcd.ca_file to the authority that signed its certificate";
 pub const CHECK_NAME: &str = "give a name that its certificate has in cluster.etcd.endpoints";
 pub const CHECK_SCHEME: &str = "check the port, and `http` or `https`, in cluster.etcd.endpoints";
+pub const CHECK_HTTP2: &str = "give addresses that serve gRPC over HTTP/2 in cluster.etcd.endpoints";
 pub const CHECK_IDENTITY: &str = "set cluster.etcd.identity_file to a client certificate that it trusts";
 const CHECK_PASSWORD: &str = "check cluster.etcd.user and cluster.etcd.password";
 const LOG_IN: &str =
     "set cluster.etcd.user and cluster.etcd.password, or an identity_file whose common name is a user's";
-const GRANT: &str = "give cluster.etcd.user, or else the common name in cluster.etcd.identity_file, a role that \
+pub const GRANT: &str = "give cluster.etcd.user, or else the common name in cluster.etcd.identity_file, a role that \
                      may read and write the prefix /NAME/, where NAME is cluster.name or `airlock`";
 const MAKE_ROOM: &str = "compact and defragment it, and disarm its alarm";
 

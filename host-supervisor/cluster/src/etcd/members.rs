@@ -60,8 +60,7 @@ impl Link {
 fn parse_endpoint(endpoint: &str) -> Option<(String, Uri)> {
     let endpoint = endpoint.trim().trim_end_matches('/');
     let uri: Uri = endpoint.parse().ok()?;
-    let is_valid = matches!(uri.scheme_str()?, "http" | "https") && !uri.authority()?.as_str().contains('@');
-    is_valid.then(|| (endpoint.into(), uri))
+    matches!(uri.scheme_str()?, "http" | "https").then(|| (endpoint.into(), uri))
 }
 
 async fn within<T>(deadline: Duration, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
@@ -72,6 +71,12 @@ async fn within<T>(deadline: Duration, work: impl Future<Output = Result<T, Faul
 
 impl Members {
     pub fn new(endpoints: &[String], dialer: Dialer) -> Result<Self> {
+        if endpoints.iter().any(|endpoint| endpoint.contains('@')) {
+            return Err(error!(
+                Invalid,
+                "an endpoint can't hold a login; give that as `user` and `password`"
+            ));
+        }
         let endpoints: Option<Vec<_>> = endpoints.iter().map(|endpoint| parse_endpoint(endpoint)).collect();
         let endpoints = endpoints
             .filter(|endpoints| !endpoints.is_empty())
@@ -153,7 +158,9 @@ impl Members {
         }
         tokio::select! {
             biased;
-            reply = within(deadline, request(session.clone())) => reply.map_err(|fault| self.blame(link, fault)),
+            reply = within(deadline, request(session.clone())) => {
+                reply.map_err(|fault| self.blame(link, session.interpret(fault)))
+            }
             // A write is left to finish, since only its answer can tell its outcome.
             fault = link.ended(), if delivery == Delivery::AtLeastOnce => Err(fault),
         }

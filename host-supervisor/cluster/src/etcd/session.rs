@@ -2,6 +2,8 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use airlock_common::config;
 use airlock_common::error::{Context, Result, error};
@@ -21,7 +23,9 @@ use tonic::codegen::Service;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::{Request, Streaming};
 
-use super::fault::{CHECK_CA, CHECK_IDENTITY, CHECK_NAME, CHECK_SCHEME, Fault, Kind, root_cause};
+use super::fault::{
+    CHECK_CA, CHECK_HTTP2, CHECK_IDENTITY, CHECK_NAME, CHECK_SCHEME, Fault, GRANT, Kind, root_cause,
+};
 use super::proto::auth_client::AuthClient;
 use super::proto::kv_client::KvClient;
 use super::proto::lease_client::LeaseClient;
@@ -34,9 +38,10 @@ use super::proto::{
 /// etcd takes values of 1.5 MiB by default, and advises against more than 10.
 pub const MAX_MESSAGE: usize = 16 << 20;
 
-const TLS_FAILURES: [(&str, &str); 5] = [
+const TLS_FAILURES: [(&str, &str); 6] = [
     ("not valid for name", CHECK_NAME),
     ("invalid peer certificate", CHECK_CA),
+    ("NoApplicationProtocol", CHECK_HTTP2),
     ("fatal alert", CHECK_IDENTITY),
     ("handshake eof", CHECK_SCHEME),
     ("corrupt message", CHECK_SCHEME),
@@ -47,6 +52,8 @@ pub struct Dialer {
     login: Option<AuthenticateRequest>,
     /// A key that this node may read, and that need not exist.
     probe: Vec<u8>,
+    /// Once the settings have worked, a member that hangs up is failing, and no setting is to blame.
+    has_connected: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -56,6 +63,8 @@ pub struct Session {
     /// Over TLS, etcd can starve a watch that shares its connection with large reads.
     watches: Channel,
     token: Option<AsciiMetadataValue>,
+    /// This node has a password, and etcd's authentication was off when the session began.
+    has_unused_login: bool,
     probe: Vec<u8>,
 }
 
@@ -112,7 +121,7 @@ impl Dialer {
             .https_or_http()
             .enable_http2()
             .wrap_connector(tcp);
-        Ok(Self { connector, login, probe })
+        Ok(Self { connector, login, probe, has_connected: AtomicBool::new(false) })
     }
 
     async fn connect(&self, endpoint: &Uri) -> Result<Channel, Fault> {
@@ -122,41 +131,58 @@ impl Dialer {
         };
         let connecting = self.connector.clone().call(endpoint.clone());
         let stream = connecting.await.map_err(|cause| failed(root_cause(&*cause)))?;
-        Channel::over(TokioIo::new(stream)).await.map_err(|cause| hung_up(endpoint, &root_cause(&cause)))
+        Channel::over(TokioIo::new(stream)).await.map_err(|cause| self.hung_up(endpoint, &root_cause(&cause)))
     }
 
     /// It ends with a read, so no write is ever risked on a member that was cut off already.
     pub async fn open(&self, endpoint: &Uri) -> Result<Session, Fault> {
         let (requests, watches) = tokio::try_join!(self.connect(endpoint), self.connect(endpoint))?;
-        let mut session =
-            Session { endpoint: endpoint.clone(), requests, watches, token: None, probe: self.probe.clone() };
+        let mut session = Session {
+            endpoint: endpoint.clone(),
+            requests,
+            watches,
+            token: None,
+            has_unused_login: false,
+            probe: self.probe.clone(),
+        };
         let first_requests = async {
             if let Some(login) = &self.login {
                 session.token = session.log_in(login.clone()).await?;
+                session.has_unused_login = session.token.is_none();
             }
             session.probe().await
         };
         match first_requests.await {
-            Ok(_) => Ok(session),
+            Ok(_) => {
+                self.has_connected.store(true, Relaxed);
+                Ok(session)
+            }
             Err(fault) if fault.kind == Kind::Unknown && !fault.cause.starts_with("etcdserver:") => {
-                Err(hung_up(endpoint, &fault.cause))
+                Err(self.hung_up(endpoint, &fault.cause))
             }
             Err(fault) => Err(fault),
         }
     }
-}
 
-/// Under TLS 1.3, a server rejects a client's certificate only after the client's handshake has ended.
-fn hung_up(endpoint: &Uri, cause: &str) -> Fault {
-    Fault {
-        remedy: Some(if endpoint.scheme_str() == Some("https") { CHECK_IDENTITY } else { CHECK_SCHEME }),
-        ..Fault::new(Kind::Unsent, &format!("it dropped a new connection ({cause})"))
+    /// Under TLS 1.3, a server rejects a client's certificate only after the client's handshake has ended.
+    fn hung_up(&self, endpoint: &Uri, cause: &str) -> Fault {
+        let remedy = if endpoint.scheme_str() == Some("https") { CHECK_IDENTITY } else { CHECK_SCHEME };
+        Fault {
+            remedy: (!self.has_connected.load(Relaxed)).then_some(remedy),
+            ..Fault::new(Kind::Unsent, &format!("it dropped a new connection ({cause})"))
+        }
     }
 }
 
 impl Session {
     pub fn is_closed(&self) -> bool {
         self.requests.is_closed() || self.watches.is_closed()
+    }
+
+    /// Once authentication is on, etcd takes a session with no token for its certificate's user, and denies that.
+    pub fn interpret(&self, fault: Fault) -> Fault {
+        let needs_login = self.has_unused_login && fault.remedy == Some(GRANT);
+        Fault { kind: if needs_login { Kind::SessionEnded } else { fault.kind }, ..fault }
     }
 
     fn request<T>(&self, message: T) -> Request<T> {
