@@ -7,7 +7,7 @@ use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use airlock_common::config::{Config, Quota};
-use airlock_common::error::{Error, Result, error};
+use airlock_common::error::{Error, ErrorKind, Result, error};
 use airlock_common::fence::Fence;
 use airlock_common::home::Home;
 use airlock_common::locks::lock;
@@ -63,6 +63,19 @@ impl<'a> Change<'a> {
     /// Returns the idempotency key of a sandbox that is new.
     fn request(&self) -> Option<&str> {
         self.sandbox.as_ref().filter(|_| !self.row.was_local)?.idempotency_key()
+    }
+}
+
+/// The revision of a record that no node owns. A write depends on it, so that one which was held up in a member of
+/// etcd, and given up, can't undo a later one.
+struct LastSeen {
+    key: String,
+    modified: i64,
+}
+
+impl LastSeen {
+    fn condition(&self) -> Condition {
+        Condition::Modified(self.key.clone(), self.modified)
     }
 }
 
@@ -214,12 +227,49 @@ impl SharedRecords {
             let mut conditions = self.conditions(&changes[..count])?;
             let unchanged = |guard: &Guard| Condition::ModifiedBefore(guard.key.clone(), guard.revision + 1);
             conditions.extend(guards.iter().map(unchanged));
-            if self.try_write(conditions, actions).await? {
-                return Ok(());
+            let unowned = changes[..count].iter().filter(|change| change.sandbox.is_none());
+            let replaced: Vec<_> = unowned.map(|change| self.last_seen(&change.key)).collect();
+            conditions.extend(replaced.iter().map(LastSeen::condition));
+            match (self.try_write(conditions, actions).await, request) {
+                (Ok(true), _) => return Ok(()),
+                (Ok(false), _) if self.refresh_changed(&replaced).await? => {}
+                (Ok(false), _) => self.catch_up_with(&guards).await?,
+                // Other nodes answer the request from its records, so the VMs must stay if those were written.
+                (Err(error), Some(request)) if error.kind() == ErrorKind::Unavailable => {
+                    let is_settled = self.close_claim(owner, request).await.is_ok();
+                    let is_written = is_settled && self.mirror.sandbox(&changes[0].row.id).is_some();
+                    return if is_written { Ok(()) } else { Err(error) };
+                }
+                (Err(error), _) => return Err(error),
             }
-            self.catch_up_with(&guards).await?;
         }
         Err(overtaken())
+    }
+
+    /// After this, no try of the request can commit, and the mirror has whatever one did.
+    pub(super) async fn close_claim(&self, owner: &str, request: &str) -> Result<()> {
+        let claim = claim_key(owner, request);
+        let put = self.claim_lease.put(&self.mirror.etcd, &claim).await?;
+        self.try_write(vec![Condition::Modified(claim.clone(), 0)], vec![put]).await?;
+        // The mirror must catch up even if the claim is this node's, since a released node writes none.
+        match self.modified_now(&claim).await? {
+            0 => Err(overtaken()),
+            claimed_at => self.mirror.reach(claimed_at).await,
+        }
+    }
+
+    fn last_seen(&self, key: &str) -> LastSeen {
+        LastSeen { key: key.into(), modified: self.mirror.get::<()>(key).1 }
+    }
+
+    /// Brings the keys up to date, and returns whether any had changed.
+    async fn refresh_changed(&self, keys: &[LastSeen]) -> Result<bool> {
+        let mut has_changed = false;
+        for LastSeen { key, modified } in keys {
+            self.mirror.refresh(key).await?;
+            has_changed |= self.last_seen(key).modified != *modified;
+        }
+        Ok(has_changed)
     }
 
     /// Waits for the mirror to have the write that broke a guard. It fails if none did.
@@ -256,8 +306,21 @@ impl RecordStore for SharedRecords {
     }
 
     async fn delete(&self, kind: &str, id: &str) -> Result<()> {
-        let owned = (kind == SandboxRecord::KIND).then(|| self.if_owned(id, None, false)).transpose()?;
-        self.write(owned.into_iter().collect(), vec![Action::Delete(record_key(kind, id))]).await
+        let key = record_key(kind, id);
+        let delete = || vec![Action::Delete(key.clone())];
+        if kind == SandboxRecord::KIND {
+            return self.write(vec![self.if_owned(id, None, false)?], delete()).await;
+        }
+        let deadline = Instant::now() + CONFLICT_DEADLINE;
+        loop {
+            let seen = self.last_seen(&key);
+            if self.try_write(vec![seen.condition()], delete()).await? {
+                return Ok(());
+            }
+            if !self.refresh_changed(&[seen]).await? || Instant::now() >= deadline {
+                return Err(overtaken());
+            }
+        }
     }
 
     fn bytes_of(&self, owner: &str) -> u64 {
@@ -357,5 +420,21 @@ pub mod tests {
         b.delete("sandbox", &sandbox.id).await.unwrap();
         a.mirror.load().await.unwrap();
         assert!(a.put(&row(&on_a, true)).await.is_err(), "a removed sandbox must stay so");
+
+        // No watch runs here, so each node's view of the other's write is out of date.
+        let secret = |json: &str| {
+            [Row {
+                kind: "secret",
+                id: "s".into(),
+                owner: "team".into(),
+                json: json.into(),
+                was_local: false,
+            }]
+        };
+        a.put(&secret("1")).await.unwrap();
+        b.put(&secret("2")).await.unwrap();
+        assert_eq!(b.all("secret").unwrap(), ["2"]);
+        a.delete("secret", "s").await.unwrap();
+        assert_eq!(b.modified_now(&record_key("secret", "s")).await.unwrap(), 0);
     }
 }

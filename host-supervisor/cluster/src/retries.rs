@@ -11,7 +11,6 @@ use super::claims::claim_key;
 use super::etcd::{Action, Condition};
 use super::local_node::LocalNode;
 use super::mirror::SANDBOXES;
-use super::records::overtaken;
 
 impl LocalNode {
     pub(crate) fn records_under(&self, owner: &str, key: &str) -> Vec<Arc<SandboxRecord>> {
@@ -45,15 +44,7 @@ impl LocalNode {
 
     /// Returns what a request that got no reply has made. If that is nothing, it never will make anything.
     pub(crate) async fn settle_request(&self, owner: &str, key: &str) -> Result<Vec<SandboxRecord>> {
-        let mirror = &self.records.mirror;
-        let claim = claim_key(owner, key);
-        let put = self.records.claim_lease.put(&mirror.etcd, &claim).await?;
-        self.records.try_write(vec![Condition::Modified(claim.clone(), 0)], vec![put]).await?;
-        // The records are looked up even if the claim is this node's, since a released node writes none.
-        match self.records.modified_now(&claim).await? {
-            0 => return Err(overtaken()),
-            claimed_at => mirror.reach(claimed_at).await?,
-        }
+        self.records.close_claim(owner, key).await?;
         Ok(self.records_under(owner, key).into_iter().map(Arc::unwrap_or_clone).collect())
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use airlock_core::account::RequestKind;
+use airlock_core::cluster::is_made_by_node;
 use airlock_http::{Forwarded, Responding};
 use axum::Router;
 use axum::extract::Request;
@@ -16,7 +17,7 @@ use crate::envd::connect::{Fault, MAX_MESSAGE};
 use crate::failure::{Failure, Outcome, check_extractors};
 use crate::route::{self, Routed};
 use crate::server::{Server, Shared};
-use crate::wire::{ACCESS_TOKEN, ENVD_PORT, IDEMPOTENCY_KEY};
+use crate::wire::{ACCESS_TOKEN, ENVD_PORT, IDEMPOTENCY_KEY, header};
 use crate::{control, envd, ingress};
 
 /// The routers, with the state that they share.
@@ -80,7 +81,8 @@ impl App {
                 let is_repeatable = request.method() == Method::GET
                     || request.uri().path().ends_with("/connect")
                     || request.uri().path().ends_with("/sandboxes")
-                        && request.headers().contains_key(IDEMPOTENCY_KEY);
+                        && header(request.headers(), IDEMPOTENCY_KEY)
+                            .is_some_and(|key| !is_made_by_node(key));
                 let response = self.control.call(request).await.into_response();
                 let response = admission.charge_reply(response, is_repeatable).await?;
                 return check_extractors(response, control::MAX_BODY_BYTES).await;

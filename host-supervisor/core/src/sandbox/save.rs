@@ -190,8 +190,10 @@ impl SandboxTask {
         if self.record.parent != snapshot.as_parent() {
             let recorded = self.commit(SandboxRecord { parent: snapshot.as_parent(), ..next }).await;
             // The checkpoint stands even if that fails. But a cluster promises to go back no further than it.
-            if upload.is_some() {
-                recorded?;
+            if let (Err(error), Some(_)) = (recorded, upload) {
+                // The caller never learns its id, so it would stay for good.
+                let _ = deps.snapshots.remove(snapshot).await;
+                return Err(error);
             }
         }
         Ok(snapshot)
