@@ -9,7 +9,7 @@ use airlock_common::ids::Named;
 use airlock_common::refusal::Refusal;
 use airlock_common::units;
 use airlock_egress::{Egress, Rules};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{SetOnce, mpsc, oneshot, watch};
 
 use super::request::{Envelope, Reply, Request};
 use super::task::{Dependencies, Initial, SandboxTask};
@@ -34,6 +34,7 @@ pub struct Sandbox {
     requests: mpsc::Sender<Envelope>,
     view: watch::Receiver<View>,
     access: watch::Sender<GuestAccess>,
+    evicted: Arc<SetOnce<()>>,
 }
 
 impl Sandbox {
@@ -50,6 +51,7 @@ impl Sandbox {
             requests,
             view: task.view.subscribe(),
             access: task.access.clone(),
+            evicted: task.evicted.clone(),
         };
         (sandbox, task.run(inbox, triggers))
     }
@@ -67,6 +69,7 @@ impl Sandbox {
     pub async fn evict(&self) {
         self.egress.set_rules(Rules::default());
         self.view.borrow().kill_switch.trigger();
+        let _ = self.evicted.set(());
         let _ = self.request(Request::Evict).await;
     }
 

@@ -38,7 +38,8 @@ impl SandboxTask {
         files.extend(
             Some((NAMES_FILE, names_path(&self.deps.home, next))).filter(|(_, names)| names.exists()),
         );
-        let Uploaded { guard, manifest, bytes_sent } = storage.upload(next, files).await?;
+        let Uploaded { guard, manifest, bytes_sent } =
+            self.unless_evicted(storage.upload(next, files)).await?;
         self.deps.monitor.count_upload(bytes_sent);
         self.keep_newer_upload(next);
         next.set_last_upload(Upload {
@@ -50,6 +51,14 @@ impl SandboxTask {
             has_memory: memory.is_some(),
         });
         Ok(Some(guard))
+    }
+
+    /// A node serves again only once its stale copies are gone, and that must not wait for a slow bucket.
+    async fn unless_evicted<T>(&self, transfer: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            outcome = transfer => outcome,
+            _ = self.evicted.wait() => Err(error!(Unavailable, "sandbox {} is another node's now; try again", self.record.id)),
+        }
     }
 
     /// A lost sandbox has only its disk, which may be newer than its last upload.
@@ -79,7 +88,7 @@ impl SandboxTask {
             error!(Refused, "sandbox {} was lost with its node, and has no snapshot", next.id)
         })?;
         let scratch = deps.home.scratch()?;
-        storage.download(&next.owner, &upload.manifest, scratch.path()).await?;
+        self.unless_evicted(storage.download(&next.owner, &upload.manifest, scratch.path())).await?;
         let keep = || {
             files::discard(&self.folder());
             fs::create_dir(self.folder())?;

@@ -56,7 +56,7 @@ use airlock_common::{OPERATOR, crash, files, units};
 use airlock_egress::{Egress, Rules};
 use airlock_protocol::guest::WakeRequest;
 use airlock_vmm::Vm;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 use tracing::{Instrument, Span};
@@ -125,6 +125,8 @@ pub struct SandboxTask {
     pub(super) allocation: Allocation,
     pub(super) view: watch::Sender<View>,
     pub(super) access: watch::Sender<GuestAccess>,
+    /// This is set once the sandbox is another node's.
+    pub(super) evicted: Arc<SetOnce<()>>,
     origin: Origin,
     pings: Pings,
     is_stalled: bool,
@@ -153,6 +155,7 @@ impl SandboxTask {
             allocation,
             view,
             access,
+            evicted: Arc::default(),
             origin,
             pings: Pings::new(),
             is_stalled: false,
