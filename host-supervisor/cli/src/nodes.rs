@@ -62,7 +62,7 @@ fn to_row(node: Node) -> [String; 8] {
 fn warn_if_encryption_waits(nodes: &[Node]) {
     let older = nodes.iter().filter(|node| node.encryption == "unsupported");
     let names: Vec<&str> = older.map(|node| node.name.as_str()).collect();
-    if !names.is_empty() && nodes.iter().any(|node| node.encryption == "waiting") {
+    if !names.is_empty() && nodes.iter().any(|node| matches!(&*node.encryption, "waiting" | "on")) {
         let names = names.join(", ");
         print::note(format_args!(
             "uploads to the bucket are not encrypted until these nodes are upgraded: {names}"

@@ -2,8 +2,8 @@
 //!
 //! A cluster begins in the first format, which every release can join. Once every live node can read encrypted
 //! objects, a node that wants to write them raises the format, for good. An older node then can't take a lease.
-//! If one is joining at that very moment it still does no harm: it takes an encrypted manifest for a damaged
-//! one, and its collector stops at that before it deletes any object.
+//! One that is joining at that very moment gets in, and `node ls` warns of it. It destroys nothing: it takes an
+//! encrypted manifest for a damaged one, and its collector stops at that before it deletes any object.
 
 use airlock_common::error::{Error, Result, error};
 use serde_json::json;

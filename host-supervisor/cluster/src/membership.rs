@@ -172,10 +172,13 @@ impl LocalNode {
     async fn check_fingerprint(&self) -> Result<()> {
         let mut hash = Sha256::new();
         for name in SHARED_KEYS {
-            hash.update(
-                std::fs::read(key_files::folder(self.supervisor.home()).join(name))
-                    .context(format_args!("reading keys/{name}"))?,
-            );
+            let key = std::fs::read(key_files::folder(self.supervisor.home()).join(name))
+                .context(format_args!("reading keys/{name}"))?;
+            // Until a restart, this node would encrypt with a key that has just been overwritten.
+            if name == "secrets.key" && !self.connection.storage.keys.is_from(&key) {
+                return Err(Refusal::NodeKeysDiffer.into_error());
+            }
+            hash.update(key);
         }
         let mirror = &self.records.mirror;
         let own = (FIRST_FORMAT, hex::encode(hash.finalize()));

@@ -44,7 +44,7 @@ pub struct Storage {
     home: Home,
     records: Arc<SharedRecords>,
     bucket: Bucket,
-    keys: RootKey,
+    pub(crate) keys: RootKey,
     /// This node's setting. It reads encrypted objects either way.
     pub(crate) encrypt: bool,
     /// Two requests for one folder take turns, so that it is fetched once.
@@ -130,8 +130,14 @@ impl Storage {
         let _sending = self.sending_images.lock(image, || ()).await;
         let entry = format!("{IMAGES}{image}");
         let (stored, modified) = self.records.mirror.get::<String>(&entry);
-        if stored.is_some_and(will_do) {
+        if stored.clone().is_some_and(will_do) {
             return Ok(());
+        }
+        // Damage that reached the bucket would get good checksums there, and might replace a good copy.
+        let (home, id) = (self.home.clone(), image.to_owned());
+        if let Err(error) = blocking(move || integrity::verify_image(&home, &id)).await {
+            tracing::warn!("{error}");
+            return stored.map(drop).ok_or(error);
         }
         let files = image::FILES.map(|name| (name, folder.join(name))).into();
         let key = encrypts.then(|| self.keys.of_image(image));
@@ -149,7 +155,7 @@ impl Storage {
         mirror.refresh(&key).await.map(|()| mirror.get(&key).0)
     }
 
-    /// A damaged base only means that everything is sent again.
+    /// A damaged or missing base only means that everything is sent again.
     async fn base(&self, manifest: Option<String>, key: &Key) -> Result<Manifest> {
         let Some(manifest) = manifest else { return Ok(Manifest::default()) };
         match self.bucket.manifest(&manifest, key).await {

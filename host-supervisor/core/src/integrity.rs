@@ -64,7 +64,7 @@ pub(crate) fn verify_folder(folder: &Path) -> Result<bool> {
 }
 
 /// An image's id is its checksum, unless someone has put it there by hand.
-pub(crate) fn verify_image(home: &Home, id: &str) -> Result<()> {
+pub fn verify_image(home: &Home, id: &str) -> Result<()> {
     check_image(home, id, &image::FILES)?;
     let folder = home.entry(Folder::Images, id);
     match image::hash(&folder, &image::FILES) {

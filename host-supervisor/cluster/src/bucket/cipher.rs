@@ -9,6 +9,7 @@ use airlock_common::home::Home;
 use airlock_common::{ids, key_files};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::hkdf::{HKDF_SHA256, KeyType, Okm, Prk, Salt};
+use sha2::{Digest, Sha256};
 
 pub(super) const ENCRYPTED_SUFFIX: &str = ".enc";
 const SALT_LEN: usize = 32;
@@ -22,7 +23,10 @@ fn derive<L: KeyType, K: for<'a> From<Okm<'a, L>>>(from: &Prk, purpose: &str, na
     K::from(from.expand(&info, len).expect("HKDF can give one key's length"))
 }
 
-pub struct RootKey(Prk);
+pub struct RootKey {
+    root: Prk,
+    secret_hash: [u8; 32],
+}
 
 impl RootKey {
     /// On a new home this runs before the gateway, which would make the same file.
@@ -32,16 +36,21 @@ impl RootKey {
     }
 
     pub(super) fn new(secret: &[u8]) -> Self {
-        Self(Salt::new(HKDF_SHA256, b"airlock bucket").extract(secret))
+        let root = Salt::new(HKDF_SHA256, b"airlock bucket").extract(secret);
+        Self { root, secret_hash: Sha256::digest(secret).into() }
+    }
+
+    pub fn is_from(&self, secret: &[u8]) -> bool {
+        Sha256::digest(secret)[..] == self.secret_hash
     }
 
     pub fn of_owner(&self, owner: &str) -> Key {
-        Key(derive(&self.0, "owner", owner.as_bytes(), HKDF_SHA256))
+        Key(derive(&self.root, "owner", owner.as_bytes(), HKDF_SHA256))
     }
 
     /// Owners share built-in and published images, so an image has a key of its own, and is stored once.
     pub fn of_image(&self, image: &str) -> Key {
-        Key(derive(&self.0, "image", image.as_bytes(), HKDF_SHA256))
+        Key(derive(&self.root, "image", image.as_bytes(), HKDF_SHA256))
     }
 }
 

@@ -153,7 +153,12 @@ impl Bucket {
 
     /// Checks an object against the hash in its name. Returns at most `keep` bytes of it, and its length.
     async fn get_checked(&self, name: &str, keep: usize) -> Result<(Vec<u8>, usize)> {
-        let mut stream = self.store.get(&self.path(name)).await.map_err(failed)?.into_stream();
+        let mut stream = match self.store.get(&self.path(name)).await {
+            Err(object_store::Error::NotFound { .. }) => {
+                return Err(error!(Other, "the bucket's object {name} is missing"));
+            }
+            reply => reply.map_err(failed)?.into_stream(),
+        };
         let mut hash = Sha256::new();
         let mut kept = Vec::new();
         let mut len = 0;
