@@ -22,7 +22,9 @@ need_for_cluster() {
 cluster_tests() {
     venv newest
     [[ -d $bin/e2e-work/images ]] || "$bin/e2e" run::stdio >&2
-    as_root env "PATH=$PATH" "CARGO_TARGET_DIR=${bin%/*}" "AIRLOCK_RELEASED_BINARY=${AIRLOCK_RELEASED_BINARY:-}" \
+    local settings
+    mapfile -t settings < <(env | grep ^AIRLOCK_)
+    as_root env "PATH=$PATH" "CARGO_TARGET_DIR=${bin%/*}" "${settings[@]}" \
         unshare --net "$sdk_work/newest/bin/pytest" tests/cluster "$@"
 }
 

@@ -49,7 +49,9 @@ class Soak:
         self.done, self.failed, self.events = (collections.Counter() for _ in range(3))
         self.stopping, self.lock = threading.Event(), threading.Lock()
         # These tell a sandbox that no client knows from one that is about to be acknowledged.
-        self.known, self.creating, self.made_once = set(), set(), set()
+        self.known, self.creating = set(), set()
+        # Each create or fork that was not acknowledged may have made one.
+        self.possible_strays = collections.Counter()
         self.log = collections.deque(maxlen=20_000)
         self.clients = [Client(self, number) for number in range(CLIENTS)]
 
@@ -84,14 +86,16 @@ class Soak:
             return all(node.api("GET", "/sandboxes").status == 200 for node in self.nodes)
 
     def kill_strays(self):
-        """Requests that failed may have left sandboxes. One create must never have left a second."""
+        """Requests that failed may have left sandboxes. No other request may have."""
         node = self.nodes[0]
         listed = node.api("GET", "/v2/sandboxes")
         for row in listed.json() if listed.status == 200 else []:
             sandbox, origin = row["sandboxID"], row["metadata"]["origin"]
-            if origin not in self.creating and sandbox not in self.known:
-                is_real = node.api("DELETE", f"/sandboxes/{sandbox}").status == 204
-                assert not (is_real and origin in self.made_once), f"create {origin} also made {sandbox}"
+            is_stray = origin not in self.creating and sandbox not in self.known
+            if is_stray and node.api("DELETE", f"/sandboxes/{sandbox}").status == 204:
+                with self.lock:
+                    self.possible_strays[origin] -= 1
+                assert self.possible_strays[origin] >= 0, f"a request of {origin} also made {sandbox}"
                 self.count(self.events, "strays")
 
 
@@ -163,6 +167,9 @@ class Client:
         self.soak.creating.add(origin)
         try:
             yield time.time()
+        except UnacknowledgedError:
+            self.soak.count(self.soak.possible_strays, origin)
+            raise
         finally:
             self.soak.creating.discard(origin)
 
@@ -179,12 +186,11 @@ class Client:
             headers["Idempotency-Key"] = origin
         body = NEW_SANDBOX | wanted | {"metadata": {"origin": origin}}
         with self.making(origin) as since:
-            self.soak.made_once.add(origin)
             for _ in range(tries):
                 with contextlib.suppress(UnacknowledgedError):
                     if (reply := self.send("POST", "/sandboxes", body, headers, accept)).status == 201:
                         return self.adopt(Sandbox.made(reply.json(), origin, since, files))
-        raise UnacknowledgedError
+            raise UnacknowledgedError
 
     def restore(self, _):
         # A node may not have heard of the snapshot yet. The end of the run shows that all of them do.
@@ -192,7 +198,6 @@ class Client:
         self.create(None, {"templateID": snapshot}, self.snapshots[snapshot], accept=(201, 404))
 
     def fork(self, source):
-        self.soak.made_once.discard(source.origin)
         with self.making(source.origin):
             [child] = self.send("POST", f"/sandboxes/{source.id}/fork", {"timeout": 7200}).json()
             child = Sandbox.made(child["sandbox"], source.origin, source.since, source.files)
