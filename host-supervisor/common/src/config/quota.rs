@@ -33,7 +33,8 @@ impl Quota {
         snapshots: Some(1024),
         templates: Some(10_000),
         secrets: Some(10_000),
-        storage: Some(Bytes(1024 * GIB)),
+        // All of those sandboxes may be paused at 8 GiB, with as much again to spare.
+        storage: Some(Bytes(16 * 1024 * GIB)),
         records: Some(Bytes(128 * MIB)),
         requests: Some(2000),
     };

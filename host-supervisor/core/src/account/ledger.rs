@@ -41,7 +41,7 @@ pub trait Meter: Send + Sync {
 struct Totals {
     host: Usage,
     by_owner: HashMap<String, Usage>,
-    /// The part of `by_owner` that comes from [`Ledger::node_allocation`].
+    /// The part of `by_owner` that other nodes are told of.
     on_node: HashMap<String, Usage>,
     refusals: u64,
 }
@@ -69,14 +69,23 @@ impl Ledger {
 
     /// The allocation starts empty.
     pub fn allocation(&self, owner: &str) -> Allocation {
-        Allocation { ledger: self.clone(), owner: owner.into(), usage: Usage::default(), is_on_node: false }
+        self.allocation_in(owner, Scope::Host)
     }
 
     /// This is for a VM that has no record, such as a build's, so that a cluster's other nodes are told of it.
     pub fn node_allocation(&self, owner: &str) -> Allocation {
-        let mut allocation = self.allocation(owner);
-        allocation.is_on_node = true;
+        self.allocation_in(owner, Scope::HostAndCluster)
+    }
+
+    /// Tells the other nodes of use that another allocation holds, and that will have no record for some time.
+    pub(crate) fn announce(&self, owner: &str, usage: Usage) -> Allocation {
+        let mut allocation = self.allocation_in(owner, Scope::Cluster);
+        allocation.set(usage);
         allocation
+    }
+
+    fn allocation_in(&self, owner: &str, scope: Scope) -> Allocation {
+        Allocation { ledger: self.clone(), owner: owner.into(), usage: Usage::default(), scope }
     }
 
     /// Returns the part of an owner's use that no record shows to a cluster's other nodes.
@@ -138,7 +147,9 @@ impl Ledger {
 
     /// Frees `amount` from this node's caches, or what it can of that.
     pub fn evict(&self, owner: &str, resource: Resource, amount: u64) {
-        self.measure_within(owner, resource, self.measure(owner, resource).saturating_sub(amount));
+        let evictable = self.meters().iter().map(|meter| meter.evictable(owner, resource)).sum();
+        let max = self.measure(owner, resource).saturating_sub(amount.min(evictable));
+        self.measure_within(owner, resource, max);
     }
 
     /// Returns what all allocations hold, and how many requests have been refused.
@@ -180,7 +191,15 @@ pub struct Allocation {
     ledger: Ledger,
     owner: String,
     usage: Usage,
-    is_on_node: bool,
+    scope: Scope,
+}
+
+/// Who counts an allocation: this host's ledger, a cluster's other nodes, or both.
+#[derive(Clone, Copy, PartialEq)]
+enum Scope {
+    Host,
+    Cluster,
+    HostAndCluster,
 }
 
 impl Allocation {
@@ -265,8 +284,12 @@ impl Allocation {
 
     fn record(&mut self, totals: &mut Totals, usage: Usage) {
         let old = std::mem::replace(&mut self.usage, usage);
-        totals.host = totals.host.replacing(old, usage);
-        for sums in [&mut totals.by_owner].into_iter().chain(self.is_on_node.then_some(&mut totals.on_node)) {
+        let by_owner = (self.scope != Scope::Cluster).then_some(&mut totals.by_owner);
+        let on_node = (self.scope != Scope::Host).then_some(&mut totals.on_node);
+        if by_owner.is_some() {
+            totals.host = totals.host.replacing(old, usage);
+        }
+        for sums in by_owner.into_iter().chain(on_node) {
             let own = sums.remove(&self.owner).unwrap_or_default().replacing(old, usage);
             if own != Usage::default() {
                 sums.insert(self.owner.clone(), own);
@@ -293,12 +316,25 @@ mod tests {
     fn only_a_quota_for_storage_that_was_set_stops_a_start() {
         let ledger = Ledger::default();
         let mut held = ledger.allocation("a");
-        held.set(Usage::default().with(Resource::Storage, 2048 * GIB));
+        held.set(Usage::default().with(Resource::Storage, 20_000 * GIB));
         assert!(ledger.reserve_to_start(&Config::default(), "a", GIB).is_ok());
         assert!(ledger.reserve(&Config::default(), "a", Resource::Storage, GIB).is_err());
         assert!(
             ledger.reserve_to_start(&toml::from_str("quota.a.storage = '1024G'").unwrap(), "a", 1).is_err()
         );
+    }
+
+    #[test]
+    fn what_is_announced_counts_once_here_and_once_elsewhere() {
+        let ledger = Ledger::default();
+        let usage = Usage::default().with(Resource::Memory, GIB);
+        let mut held = ledger.allocation("a");
+        held.set(usage);
+        let announced = ledger.announce("a", usage);
+        assert_eq!((ledger.used("a", Resource::Memory), ledger.totals().0), (GIB, usage));
+        assert_eq!(ledger.used_on_node("a"), usage);
+        drop(announced);
+        assert_eq!((ledger.used_on_node("a"), ledger.totals().0), (Usage::default(), usage));
     }
 
     proptest! {

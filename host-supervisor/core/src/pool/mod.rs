@@ -156,7 +156,7 @@ impl Pool {
         let cancelled = async {
             tokio::select! {
                 () = closing => {}
-                () = self.holds_others_up(&spec.owner), if spec.owner != OPERATOR => {}
+                () = self.holds_others_up(&spec.owner, started), if spec.owner != OPERATOR => {}
             }
         };
         let spare = Spare::start(&self.home, &self.gateway, spec, cancelled)
@@ -170,8 +170,8 @@ impl Pool {
     }
 
     /// A key's template can make its guest as slow to answer as it likes.
-    async fn holds_others_up(&self, owner: &str) {
-        sleep(MAX_CONTESTED_REFILL).await;
+    async fn holds_others_up(&self, owner: &str, started: Instant) {
+        sleep(MAX_CONTESTED_REFILL.saturating_sub(started.elapsed())).await;
         while !lock(&self.inventory).is_another_short(owner) {
             sleep(CHECK_INTERVAL).await;
         }

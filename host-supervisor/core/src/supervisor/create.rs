@@ -90,7 +90,7 @@ impl Supervisor {
             allocation.claim(&self.home, &config, machine)?;
             let _working = self.begin_work().await?;
             self.launcher.fetch_image(&template.image).await?;
-            let payer = Payer { owner: &owner, reserved: Some(machine) };
+            let payer = Payer { owner: &owner, reserved: Some(machine), is_create: true };
             let boot = self.templates.boot_snapshot(&vmm, &template, machine, payer, progress).await?;
             let snapshot = &boot.folder;
 

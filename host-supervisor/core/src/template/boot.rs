@@ -21,6 +21,7 @@ use tokio::task::block_in_place;
 use super::boot_cache::{BootCache, BootSnapshot, Note};
 use super::build_vm::{BuildVms, Payer};
 use super::warm;
+use crate::account::Usage;
 use crate::layout::{DISK_FILE, NAMES_FILE};
 use crate::live_vm::{BOOT_DEADLINE, LiveVm};
 use crate::records::{TemplateRecord, apply_config};
@@ -159,6 +160,8 @@ impl BootSnapshots {
     ) -> Result<Arc<BootSnapshot>> {
         let home = &self.vms.home;
         let failing = "the template did not boot";
+        let _announced =
+            payer.is_create.then(|| self.vms.ledger.announce(payer.owner, Usage::of_vm(machine)));
         let out = home.scratch()?;
         let kernel = home.entry(Folder::Images, &template.image);
         let root = image::root(home, &template.image);

@@ -44,6 +44,8 @@ pub struct Payer<'a> {
     pub owner: &'a str,
     /// The create or the build already holds room for a VM of this size, so only what goes beyond it is charged.
     pub reserved: Option<Machine>,
+    /// A cluster's other nodes know of a build's room, but of a create's only once it is recorded.
+    pub is_create: bool,
 }
 
 pub fn build_stopped() -> Error {

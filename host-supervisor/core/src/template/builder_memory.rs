@@ -5,13 +5,15 @@ use std::rc::Rc;
 
 use airlock_common::OPERATOR;
 use airlock_common::error::Result;
-use airlock_common::units::size;
+use airlock_common::units::{MIB, size};
 
 use super::build::ImageBuild;
 use crate::account::{Resource, Usage};
 
 /// This part of a build's memory comes free, so that a build whose VM fills the quota can still run.
 const ALLOWANCE_DIVISOR: u64 = 4;
+/// The key chooses a build's size, and this memory is the supervisor's own.
+const MAX_ALLOWANCE: u64 = 256 * MIB;
 
 /// Runs `work` on this thread. It fails rather than waits for room, since the build holds some already.
 pub fn charged<T>(build: &ImageBuild, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -19,7 +21,8 @@ pub fn charged<T>(build: &ImageBuild, work: impl FnOnce() -> Result<T>) -> Resul
     if request.owner == OPERATOR {
         return work();
     }
-    let allowance = request.reserved.map_or(0, |machine| machine.memory_bytes / ALLOWANCE_DIVISOR);
+    let allowance =
+        request.reserved.map_or(0, |machine| machine.memory_bytes / ALLOWANCE_DIVISOR).min(MAX_ALLOWANCE);
     let home = vms.home.clone();
     let config = config.clone();
     let mut allocation = vms.ledger.node_allocation(&request.owner);

@@ -97,6 +97,8 @@ impl Meter for Caches {
 
     fn evict(&self, owner: &str, resource: Resource, amount: u64) {
         if let Some(cache) = self.holding(owner, resource) {
+            // A full cache would otherwise be sorted again for each step of an upload.
+            let amount = amount.max(cache.bytes.load(SeqCst) / 64);
             block_in_place(|| cache.evict(&mut lock(&cache.index), Some(Tier::Ordinary), amount, 0));
         }
     }

@@ -43,7 +43,7 @@ pub struct BuildRequest {
 
 impl BuildRequest {
     pub(super) fn payer(&self) -> Payer<'_> {
-        Payer { owner: &self.owner, reserved: self.reserved }
+        Payer { owner: &self.owner, reserved: self.reserved, is_create: false }
     }
 
     /// Asks for an image as it is, with no steps.

@@ -232,7 +232,7 @@ impl Templates {
             let (template, tally) =
                 blocking(move || builder_memory::charged(&image, || image.build())).await?;
             if boot {
-                let payer = Payer { owner: &template.owner, reserved };
+                let payer = Payer { owner: &template.owner, reserved, is_create: false };
                 self.boots.get_or_boot(&vmm, &template, template.size.machine()?, payer, &progress).await?;
             }
             let _upload = match self.storage.as_ref().filter(|_| template.owner != OPERATOR) {
