@@ -63,21 +63,25 @@ impl Drop for Held {
     }
 }
 
-#[test]
-fn trees_share_a_budget_and_give_their_part_back() {
+#[cfg(test)]
+mod tests {
+    use super::*;
     use crate::tree::{Kind, Meta, Node, Tree};
 
-    let filled = |files: u32| {
-        let mut tree = Tree::new();
-        let fifo = || Node { meta: Meta::default(), kind: Kind::Fifo };
-        (0..files).try_for_each(|name| tree.insert(name.to_string().as_bytes(), fifo())).map(|()| tree)
-    };
-    let within_budget = || {
-        let first = filled(15_000).unwrap();
-        assert!(filled(15_000).is_err());
-        drop(first);
-        assert!(filled(15_000).is_ok());
-    };
-    with_memory_budget(|bytes| bytes <= STEP, within_budget);
-    assert!(filled(30_000).is_ok());
+    #[test]
+    fn trees_share_a_budget_and_give_their_part_back() {
+        let filled = |files: u32| {
+            let mut tree = Tree::new();
+            let fifo = || Node { meta: Meta::default(), kind: Kind::Fifo };
+            (0..files).try_for_each(|name| tree.insert(name.to_string().as_bytes(), fifo())).map(|()| tree)
+        };
+        let within_budget = || {
+            let first = filled(15_000).unwrap();
+            assert!(filled(15_000).is_err());
+            drop(first);
+            assert!(filled(15_000).is_ok());
+        };
+        with_memory_budget(|bytes| bytes <= STEP, within_budget);
+        assert!(filled(30_000).is_ok());
+    }
 }
