@@ -12,6 +12,7 @@ from websockets.sync.client import connect
 
 from harness import DEADLINE, eventually, listen, sh
 from nodes import LEASE
+from placement import passed_over
 
 OPEN = {"allow_out": ["api.test"]}
 
@@ -36,7 +37,8 @@ def recall(sandbox):
 @pytest.mark.short
 def test_a_sandbox_is_made_through_one_node_used_through_another_and_resumed_on_a_third(cluster):
     a, b, c = cluster.nodes
-    sandbox = a.create()
+    with passed_over(cluster, b), passed_over(cluster, c):
+        sandbox = a.create()
     assert a.held() == {sandbox.sandbox_id: "running"}
     through_b = b.connect(sandbox)
     remember(through_b, "word")
@@ -252,13 +254,14 @@ def supervisor_log(node):
 
 
 def test_an_outage_of_etcd_refuses_new_work_and_loses_nothing(cluster):
-    a = cluster.nodes[0]
+    a, b, c = cluster.nodes
     sandbox = a.create()
     remember(sandbox, "word")
     command = sandbox.commands.run(
         "until test -e go; do sleep 0.2; done; echo done", background=True, timeout=0
     )
-    with cluster.etcd.frozen():
+    # A create that two nodes tried in turn would outlast this lane's short lease.
+    with passed_over(cluster, b), passed_over(cluster, c), cluster.etcd.frozen():
         end = time.monotonic() + LEASE - 1
         refusal = a.api("POST", "/sandboxes", {})
         message = refusal.json()["message"]
