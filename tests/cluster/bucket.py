@@ -68,6 +68,9 @@ class Bucket(Service):
     def put(self, name, data):
         assert request("PUT", f"/{name}", data) is not None, name
 
+    def delete(self, name):
+        assert request("DELETE", f"/{name}") is not None, name
+
 
 @contextlib.contextmanager
 def without_bulk_delete(undeletable):

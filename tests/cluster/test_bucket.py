@@ -113,6 +113,20 @@ def test_a_changed_byte_is_refused_and_loses_nothing_once_it_is_put_right(cluste
     assert recall(other.connect(sandbox)) == "word"
 
 
+def test_a_sandbox_whose_last_upload_is_gone_can_be_paused_again(cluster):
+    sandbox = cluster.nodes[0].create()
+    own, other, _ = holder(cluster, sandbox)
+    sandbox.pause()
+    remember(own.connect(sandbox), "word")
+    before = cluster.bucket.objects()
+    sandbox.pause()
+    own.connect(sandbox)
+    for name in cluster.bucket.objects() - before:
+        cluster.bucket.delete(name)
+    sandbox.pause()
+    assert recall(other.connect(sandbox)) == "word"
+
+
 def test_gc_needs_no_bulk_delete_and_goes_on_after_a_failed_one(cluster):
     a, _, c = cluster.nodes
     # The collector must read the manifests of every owner, and keep their packs.

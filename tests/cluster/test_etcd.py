@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from etcd import PASSWORD, PlainEtcd, encode, issue
-from harness import DEADLINE, Home, eventually, serving, sh
+from harness import DEADLINE, Home, Server, eventually, serving, sh
 from services import HUB, PLAIN_ETCD, S3
 
 FENCED, LOADED, JOINED = "lease may have run out", "read everything from etcd", "joined the cluster"
@@ -119,7 +119,7 @@ def test_a_collection_that_waits_for_a_download_holds_up_no_create(cluster):
 
 @pytest.fixture
 def join(servers, tmp_path):
-    """Restarts a node of a cluster of its own with the given settings of etcd. It runs no VM."""
+    """Restarts a node of a cluster of its own with the given settings of etcd."""
     home = Home(tmp_path)
 
     def restart(etcd, name="small"):
@@ -291,6 +291,35 @@ def test_a_write_whose_answer_is_lost_is_not_sent_again(join, plain):
         )
         assert [pair["version"] for pair in stored["kvs"]] == ["1"]
         home.airlock("key", "create")
+
+
+def test_a_create_whose_answer_from_etcd_is_lost_keeps_its_vm(join, plain):
+    lossy = Lossy()
+    with serving(lossy) as port:
+        home = join(f'etcd.endpoints = ["http://127.0.0.1:{port}", "{plain.url}"]')
+        home.airlock("run", "--", "true")
+        with Server(home, "--allow-emulation") as server:
+            lossy.requests.append(b"/claims/")
+            headers = {"X-API-Key": server.key, "Idempotency-Key": "once"}
+            made = server.request("POST", "/sandboxes", headers, {"timeout": DEADLINE})
+            assert (made.status, logged(home, "did not answer in time") > 0) == (201, True), made.body
+            sandbox = made.json()["sandboxID"]
+            assert home.airlock("exec", sandbox, "--", "echo", "kept") == "kept"
+            assert server.api("DELETE", f"/sandboxes/{sandbox}").status == 204
+
+
+def test_a_node_that_is_given_the_right_keys_joins_only_after_a_restart(join, plain):
+    home = join(plain.settings())
+    home.airlock("key", "create")
+    file = home.state / "keys/secrets.key"
+    right = file.read_bytes()
+    file.write_bytes(bytes(len(right)))
+    assert "keys" in join(plain.settings()).run("node", "ls").stderr
+    file.write_bytes(right)
+    joins = logged(home, JOINED)
+    # This waits for many of the node's tries.
+    assert ("keys" in home.run("node", "ls").stderr, logged(home, JOINED)) == (True, joins)
+    assert len(key_ids(join(plain.settings()))) == 1
 
 
 def test_a_node_whose_watch_stalls_stops_serving_and_catches_up_after_a_compaction(join, plain):

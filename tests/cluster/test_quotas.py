@@ -3,6 +3,7 @@
 import collections
 import itertools
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import e2b
@@ -188,3 +189,15 @@ def test_each_node_allows_its_share_of_the_rate_and_a_forwarded_request_counts_o
         assert (refusal.status, "is 1 a second" in refusal.json()["message"]) == (429, True)
     assert [owner.api(holder, "GET", path).status for _ in range(5)] == [200] * 5
     assert owner.api(holder, "DELETE", path).status == 204
+
+
+def test_large_metadata_and_many_timeouts_write_no_more_to_etcd_than_the_rate_allows(cluster):
+    node, size = cluster.nodes[0], 1_400_000
+    with Owner(cluster, "wordy", "requests = 900") as owner:
+        began, before = time.monotonic(), cluster.etcd.metric("etcd_network_client_grpc_received_bytes_total")
+        made = owner.api(node, "POST", "/sandboxes", SMALL | {"metadata": {"large": "x" * size}}).json()
+        path = f"/sandboxes/{made['sandboxID']}/timeout"
+        statuses = [owner.api(node, "POST", path, {"timeout": 600 + step}).status for step in range(40)]
+        written = cluster.etcd.metric("etcd_network_client_grpc_received_bytes_total") - before
+        assert set(statuses) == {204, 429}
+        assert 2 * size < written < 2 * size + (10 + time.monotonic() - began) * 300 * 1024

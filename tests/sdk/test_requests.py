@@ -68,8 +68,10 @@ def unfinished(key, body):
 
 @pytest.mark.short
 def test_the_rate_binds_one_owners_control_plane_and_the_sdk_waits_it_out(home, server):
-    key = home.airlock("key", "create", "--owner", "hasty")
-    with configured(home, "[quota.hasty]\nrequests = 1"), e2b.Sandbox.create(api_key=key) as sandbox:
+    with (
+        configured(home, "[quota.hasty]\nrequests = 1"),
+        e2b.Sandbox.create(api_key=(key := home.airlock("key", "create", "--owner", "hasty"))) as sandbox,
+    ):
         reply, passed = refused(lambda: server.api("GET", "/secrets", key=key), 200)
         assert (told(reply), passed >= 9) == ((429, "true", True), True)
         assert "quota for requests is 1 a second" in reply.json()["message"]

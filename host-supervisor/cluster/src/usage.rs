@@ -9,6 +9,7 @@ use airlock_common::config::Config;
 use airlock_common::error::Result;
 use airlock_common::locks::lock;
 use airlock_common::task::blocking;
+use airlock_common::units::GIB;
 use airlock_core::account::{Meter, Resource, Usage};
 use airlock_core::supervisor::Supervisor;
 
@@ -53,7 +54,7 @@ impl SharedRecords {
 }
 
 fn storage_step(config: &Config, owner: &str) -> u64 {
-    (Resource::Storage.limit(&config.quota_of(owner)).unwrap_or(0) / STORAGE_STEPS).max(1)
+    (Resource::Storage.limit(&config.quota_of(owner)).unwrap_or(0) / STORAGE_STEPS).clamp(1, GIB)
 }
 
 fn usage_on_node(supervisor: &Supervisor) -> Result<Vec<(String, Usage)>> {

@@ -54,7 +54,7 @@ impl SandboxTask {
     }
 
     /// A node serves again only once its stale copies are gone, and that must not wait for a slow bucket.
-    async fn unless_evicted<T>(&self, transfer: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn unless_evicted<T>(&self, transfer: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             outcome = transfer => outcome,
             _ = self.evicted.wait() => Err(error!(Unavailable, "sandbox {} is another node's now; try again", self.record.id)),

@@ -23,6 +23,7 @@ impl SandboxTask {
             _ => (None, self.folder()),
         };
         let disk = disk_path(&self.deps.home, &next);
+        self.unless_evicted(self.deps.launcher.fetch_image(&next.setup.image)).await?;
         let plan = self.deps.launcher.plan(&mut next.setup, saved, &folder, &disk, options).await?;
         self.allocation.claim(&self.deps.home, &Config::load(&self.deps.home)?, next.setup.machine)?;
         // A boot leaves no command to hold.
