@@ -422,19 +422,19 @@ pub mod tests {
         assert!(a.put(&row(&on_a, true)).await.is_err(), "a removed sandbox must stay so");
 
         // No watch runs here, so each node's view of the other's write is out of date.
-        let secret = |json: &str| {
+        let template = |json: &str| {
             [Row {
-                kind: "secret",
+                kind: "template",
                 id: "s".into(),
                 owner: "team".into(),
                 json: json.into(),
                 was_local: false,
             }]
         };
-        a.put(&secret("1")).await.unwrap();
-        b.put(&secret("2")).await.unwrap();
-        assert_eq!(b.all("secret").unwrap(), ["2"]);
-        a.delete("secret", "s").await.unwrap();
-        assert_eq!(b.modified_now(&record_key("secret", "s")).await.unwrap(), 0);
+        a.put(&template("1")).await.unwrap();
+        b.put(&template("2")).await.unwrap();
+        assert_eq!(b.all("template").unwrap(), ["2"]);
+        a.delete("template", "s").await.unwrap();
+        assert_eq!(b.modified_now(&record_key("template", "s")).await.unwrap(), 0);
     }
 }
