@@ -4,7 +4,9 @@ import contextlib
 import http.client
 import http.server
 import json
+import os
 import subprocess
+from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 from xml.etree import ElementTree
 
@@ -43,7 +45,18 @@ class Bucket(Service):
         (folder.parent / "s3.json").write_text(json.dumps({"identities": [identity]}))
         command = f"weed server -dir . -ip {S3} -s3 -s3.config ../s3.json"
         volumes = "-master.volumeSizeLimitMB 512 -volume.max 32 -volume.minFreeSpace 1GiB"
-        super().__init__(folder, f"{command} {volumes}", self.takes_objects)
+        # Its parts talk through sockets in /tmp, named by their ports, which no network namespace hides.
+        first = 10_000 + os.getpid() % 2000 * 4
+        master, volume, filer, s3 = self.ports = range(first, first + 4)
+        ports = f"-master.port {master} -volume.port {volume} -filer.port {filer} -s3.port.grpc {s3 + 10_000}"
+        sockets = "-filer.localSocket filer.sock -s3.localSocket s3.sock"
+        super().__init__(folder, f"{command} {volumes} {ports} {sockets}", self.takes_objects)
+
+    def stop(self):
+        super().stop()
+        for port in self.ports:
+            for socket in Path("/tmp").glob(f"seaweedfs-*-grpc-{port + 10_000}.sock"):
+                socket.unlink()
 
     def takes_objects(self):
         request("PUT", "", timeout=5)
