@@ -61,13 +61,25 @@ impl Client<'_> {
             .unwrap_or_else(|| panic!("`{words}` never worked"))
     }
 
+    /// A plain resume leaves a hung guest as it is.
+    fn is_hung(&self) -> bool {
+        let listed = self.attempt(self.home.airlock("ls")).unwrap_or_default();
+        let is_hung = listed.lines().any(|line| line.contains(&self.sandbox.id) && line.contains("hung"));
+        if is_hung {
+            println!("{} is hung, and gets a cold boot", self.sandbox.id);
+        }
+        is_hung
+    }
+
     /// Brings the sandbox back if need be, and looks at every file.
     fn verify(&self) {
         let Held { id, files } = &self.sandbox;
         let found = (0..50).find_map(|_| {
             let read =
                 self.attempt(self.home.airlock(&format!("exec {id} -- sh -c")).arg("grep -rs . /srv; true"));
-            if read.is_none() && self.attempt(self.home.airlock("resume").arg(id)).is_none() {
+            if read.is_none()
+                && (self.is_hung() || self.attempt(self.home.airlock("resume").arg(id)).is_none())
+            {
                 self.attempt(self.home.airlock("resume --cold").arg(id));
             }
             read
