@@ -52,7 +52,7 @@ pub fn main(run_supervisor: RunSupervisor) -> ExitCode {
     };
     let mut builder = match cli.action {
         Action::Supervisor { .. } => {
-            airlock_common::heap::limit_arenas();
+            airlock_common::heap::set_limits();
             tokio::runtime::Builder::new_multi_thread()
         }
         // Starting a VM blocks in place.
