@@ -23,8 +23,8 @@ impl SandboxTask {
             _ => (None, self.folder()),
         };
         let disk = disk_path(&self.deps.home, &next);
-        self.unless_evicted(self.deps.launcher.fetch_image(&next.setup.image)).await?;
-        let plan = self.deps.launcher.plan(&mut next.setup, saved, &folder, &disk, options).await?;
+        let planning = self.deps.launcher.plan(&mut next.setup, saved, &folder, &disk, options);
+        let plan = self.unless_evicted(planning).await?;
         self.allocation.claim(&self.deps.home, &Config::load(&self.deps.home)?, next.setup.machine)?;
         // A boot leaves no command to hold.
         next.is_held &= !plan.is_cold();
@@ -79,7 +79,8 @@ impl SandboxTask {
         next.is_held = hold;
         let Snapshot { record, folder, .. } = checkpoint;
         let disk = folder.join(DISK_FILE);
-        let plan = self.deps.launcher.plan(&mut next.setup, record.memory(), folder, &disk, options).await?;
+        let planning = self.deps.launcher.plan(&mut next.setup, record.memory(), folder, &disk, options);
+        let plan = self.unless_evicted(planning).await?;
         self.allocation.claim(&self.deps.home, &Config::load(&self.deps.home)?, next.setup.machine)?;
         let outcome = self.roll_back_as(next, &plan, checkpoint).await;
         if self.replaced_vm.is_none() {
