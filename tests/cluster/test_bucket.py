@@ -90,14 +90,19 @@ def test_no_object_shows_a_guests_memory_or_disk_unless_encryption_is_off(cluste
     assert [name for name in cluster.bucket.objects() if not name.endswith(".enc")] == []
 
 
-def test_a_changed_byte_is_refused_and_loses_nothing_once_it_is_put_right(cluster):
+def paused_twice(cluster):
+    """Returns a sandbox that remembers a word, its node, another node, and its second pause's objects."""
     sandbox = cluster.nodes[0].create()
     own, other, _ = holder(cluster, sandbox)
     sandbox.pause()
     remember(own.connect(sandbox), "word")
     before = cluster.bucket.objects()
     sandbox.pause()
-    added = cluster.bucket.objects() - before
+    return sandbox, own, other, cluster.bucket.objects() - before
+
+
+def test_a_changed_byte_is_refused_and_loses_nothing_once_it_is_put_right(cluster):
+    sandbox, _, other, added = paused_twice(cluster)
     assert len(added) >= 2, "a manifest and a pack"
     for name in added:
         intact = cluster.bucket.get(name)
@@ -114,14 +119,9 @@ def test_a_changed_byte_is_refused_and_loses_nothing_once_it_is_put_right(cluste
 
 
 def test_a_sandbox_whose_last_upload_is_gone_can_be_paused_again(cluster):
-    sandbox = cluster.nodes[0].create()
-    own, other, _ = holder(cluster, sandbox)
-    sandbox.pause()
-    remember(own.connect(sandbox), "word")
-    before = cluster.bucket.objects()
-    sandbox.pause()
+    sandbox, own, other, added = paused_twice(cluster)
     own.connect(sandbox)
-    for name in cluster.bucket.objects() - before:
+    for name in added:
         cluster.bucket.delete(name)
     sandbox.pause()
     assert recall(other.connect(sandbox)) == "word"
