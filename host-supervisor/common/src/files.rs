@@ -48,10 +48,10 @@ pub fn is_cached(path: &Path) -> io::Result<bool> {
     Ok(preadv2(&file, &mut [IoSliceMut::new(&mut [0])], start, ReadWriteFlags::NOWAIT) != Err(Errno::AGAIN))
 }
 
-/// Starts to read a file's first `limit` bytes of data into the page cache.
-pub fn prefetch(path: &Path, mut limit: u64) -> io::Result<()> {
+/// Starts to read the first `limit` bytes of these ranges, or else of a file's data, into the page cache.
+pub fn prefetch(path: &Path, ranges: Option<Vec<Range<u64>>>, mut limit: u64) -> io::Result<()> {
     let file = File::open(path)?;
-    for range in data_ranges(&file)? {
+    for range in ranges.map_or_else(|| data_ranges(&file), Ok)? {
         let len = (range.end - range.start).min(limit);
         limit -= len;
         for offset in (range.start..range.start + len).step_by(READ_AHEAD as usize) {

@@ -8,15 +8,17 @@ use std::process::Command;
 
 /// Puts the command in a session of its own, with none of our descriptors.
 pub fn detach(command: &mut Command) {
-    let prepare = || {
-        rustix::process::setsid()?;
-        // SAFETY: this only marks descriptors. A kernel before 5.11 refuses, and ours are marked already.
-        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
-        Ok(())
-    };
-    // SAFETY: `prepare` makes system calls only. It neither allocates nor locks, so it is sound between
+    // SAFETY: `detach_self` makes system calls only. It neither allocates nor locks, so it is sound between
     // fork and exec.
-    unsafe { command.pre_exec(prepare) };
+    unsafe { command.pre_exec(detach_self) };
+}
+
+/// Does that in a child, before its exec.
+pub fn detach_self() -> std::io::Result<()> {
+    rustix::process::setsid()?;
+    // SAFETY: this only marks descriptors. A kernel before 5.11 refuses, and ours are marked already.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+    Ok(())
 }
 
 pub fn find_program(name: &str) -> Option<PathBuf> {

@@ -10,6 +10,8 @@ use airlock_common::checksums::{self, ChecksummedFile, Table};
 use airlock_common::files::{self, PAGE};
 use airlock_common::space;
 
+use crate::working_set;
+
 pub const MEMORY_FILE: &str = "memory";
 pub const STATE_FILE: &str = "state";
 const MAX_STATE_BYTES: u64 = 1 << 20;
@@ -26,6 +28,7 @@ pub struct Capture {
     /// This memory file holds all the other pages. Without one, they are zero.
     pub(crate) base: Option<ChecksummedFile>,
     pub(crate) memory_bytes: u64,
+    pub(crate) working_set: Vec<u8>,
 }
 
 /// Reads a VMM's saved state, which is small unless the VMM is compromised.
@@ -47,6 +50,9 @@ impl Capture {
     pub fn write_into(self, folder: &Path) -> io::Result<()> {
         fs::write(folder.join(STATE_FILE), &self.state)?;
         checksums::write(&folder.join(STATE_FILE), None)?;
+        if !self.working_set.is_empty() {
+            fs::write(folder.join(working_set::FILE), &self.working_set)?;
+        }
         let path = folder.join(MEMORY_FILE);
         let (memory, mut sums) = match &self.base {
             Some(base) => (files::clone_open(&base.file, &path)?, base.inherit(&path)?),
@@ -118,6 +124,7 @@ fn zeroed_and_freed_pages_become_holes_and_the_rest_of_the_base_stays() {
         freed,
         base: ChecksummedFile::open(&base).ok(),
         memory_bytes: 5 * PAGE,
+        working_set: vec![],
     }
     .write_into(folder.path())
     .unwrap();

@@ -1,8 +1,9 @@
 //! A cgroup for each VM, which bounds its VMM's CPU, memory and threads. Both versions of cgroups work.
 
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{fs, io};
 
 use airlock_common::config::Limits;
 use airlock_common::units::MIB;
@@ -141,18 +142,28 @@ impl Parents {
     }
 }
 
+/// The open files by which a new process starts in a cgroup.
+#[derive(Default)]
+pub struct Entrance {
+    /// In version 2, a process can be cloned straight into this.
+    pub folder: Option<File>,
+    members: Vec<File>,
+}
+
+impl Entrance {
+    /// Moves the caller in, which must have one thread. It does not allocate.
+    pub fn enter(&self) -> io::Result<()> {
+        self.members.iter().try_for_each(|mut members| members.write_all(b"0"))
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Cgroup(Vec<Folder>);
 
 impl Cgroup {
-    /// Makes the cgroup, and moves the process into it. The kernel takes milliseconds to do that.
-    pub fn confine(
-        &self,
-        pid: u32,
-        backend: Backend,
-        machine: Machine,
-        is_background: bool,
-    ) -> io::Result<()> {
+    /// Makes the cgroup, with its limits.
+    pub fn create(&self, backend: Backend, machine: Machine) -> io::Result<Entrance> {
+        let mut entrance = Entrance::default();
         // The VMM's own threads get one CPU more.
         let quota = u64::from(machine.cpus + 1) * PERIOD_MICROS;
         // This leaves room for page tables and cached files, and for the code that QEMU has translated.
@@ -169,14 +180,16 @@ impl Cgroup {
             // Swap would leave a guest's memory on the host's disk. A kernel without swap lacks the file.
             let _ = folder.set("memory", [("swappiness", "0".into()), ("swap.max", "0".into())]);
             folder.set("pids", [("max", threads.clone()), ("max", threads.clone())])?;
+            // In version 1, a thread that moves only itself needs no host-wide lock.
+            let members = folder.path.join(if folder.is_v2 { "cgroup.procs" } else { "tasks" });
+            entrance.members.push(File::options().write(true).open(members)?);
+            entrance.folder = folder.is_v2.then(|| File::open(&folder.path)).transpose()?;
         }
-        if is_background {
-            self.set_cpu_weight(["2", "1"])?;
-        }
-        self.add(&pid.to_string())
+        Ok(entrance)
     }
 
-    fn add(&self, pid: &str) -> io::Result<()> {
+    /// Moves a running process in. The kernel takes milliseconds to do that.
+    pub fn add(&self, pid: &str) -> io::Result<()> {
         self.0.iter().try_for_each(|folder| fs::write(folder.path.join("cgroup.procs"), pid))
     }
 
@@ -193,6 +206,10 @@ impl Cgroup {
         {
             let _ = self.add(thread);
         }
+    }
+
+    pub fn lower_priority(&self) -> io::Result<()> {
+        self.set_cpu_weight(["2", "1"])
     }
 
     /// Gives a background VM the same CPU weight as any other.

@@ -6,12 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroup::Cgroup;
 use crate::machine::Machine;
-use crate::version::VmmVersion;
+use crate::version::{Backend, VmmVersion};
 
 /// This hard link names the memory file that the VMM tells its changes from.
 const BASE_FILE: &str = "base";
 /// QEMU's base never changes, so this one names the memory file of its last snapshot.
 const LAST_FILE: &str = "last";
+/// Firecracker's base does change, so this one names the file that it was restored from.
+const MAPPED_FILE: &str = "mapped";
 
 /// This is a stored format, so its field names must not change.
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,6 +31,11 @@ pub struct VmMetadata {
 impl VmMetadata {
     pub(crate) fn base(&self) -> PathBuf {
         self.folder.join(BASE_FILE)
+    }
+
+    /// Returns the file that the VMM has mapped as the guest's memory.
+    pub(crate) fn mapped(&self) -> PathBuf {
+        self.folder.join(if self.build.backend == Backend::Qemu { BASE_FILE } else { MAPPED_FILE })
     }
 
     pub(crate) fn last(&self) -> PathBuf {

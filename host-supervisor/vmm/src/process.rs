@@ -9,11 +9,11 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use airlock_protocol::readiness;
-use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitOptions};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::spawn::{self, Preparation};
+use crate::spawn::{self, Preparation, Spawned};
 use crate::stall;
 
 const PID_FILE: &str = "pid";
@@ -36,14 +36,19 @@ impl KillSwitch {
 }
 
 impl Process {
-    pub fn spawn(mut command: Command, mut preparation: Preparation, folder: &Path) -> io::Result<Self> {
-        preparation.pid_file = Some(File::create_new(folder.join(PID_FILE))?.into());
-        spawn::detach(command.env_clear(), preparation);
-        let mut child = command.spawn()?;
-        Self::open(child.id()).inspect_err(|_| {
-            let _ = child.kill();
-            let _ = child.wait();
-        })
+    /// Also returns whether the process has got into its cgroup.
+    pub fn spawn(
+        command: &Command,
+        preparation: &Preparation,
+        folder: &Path,
+    ) -> io::Result<(Self, io::Result<()>)> {
+        let Spawned { pid, entered_cgroup } =
+            spawn::spawn(command, preparation, &File::create_new(folder.join(PID_FILE))?)?;
+        let opened = Self::open(pid.as_raw_pid() as u32).inspect_err(|_| {
+            let _ = process::kill_process(pid, Signal::KILL);
+            let _ = process::waitpid(Some(pid), WaitOptions::empty());
+        });
+        Ok((opened?, entered_cgroup))
     }
 
     /// Finds the process that an earlier supervisor started. Its arguments hold the VM's id.

@@ -39,7 +39,7 @@ pub async fn run(home: &Home, vmm: &Vmm) -> Result<std::io::Result<()>> {
     };
     let silent = |_| error!(Unavailable, "the trial guest did not run");
     let ran = vm.while_alive(async { tokio::time::timeout(DEADLINE, greeted).await.map_err(silent) }).await;
-    let confined = vm.wait_for_cgroup_move().await;
+    let confined = vm.cgroup_error.take().map_or(Ok(()), Err);
     vm.destroy().await;
     ran.map(|()| confined)
 }

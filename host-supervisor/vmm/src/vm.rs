@@ -11,7 +11,7 @@ use airlock_common::task::blocking;
 use airlock_common::{checksums, files, ids};
 use airlock_protocol::{CONTROL_PORT, net};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::capture::{Capture, MEMORY_FILE};
 use crate::confine::{self, Uid};
@@ -21,7 +21,7 @@ use crate::launch::{Launch, Source, StartMode};
 use crate::metadata::VmMetadata;
 use crate::process::{KillSwitch, Process};
 use crate::version::Backend;
-use crate::{firecracker, prefetch, qemu, stall};
+use crate::{firecracker, prefetch, qemu, stall, working_set};
 
 const METADATA_FILE: &str = "vm.json";
 /// This is long enough to write out a large guest's memory on a slow disk.
@@ -35,9 +35,10 @@ pub struct Vm {
     console: Console,
     is_awake: watch::Sender<bool>,
     _uid: Option<Uid>,
-    /// This task moves the VMM into its cgroup while it loads. The process is not reaped before the task
-    /// ends, so its pid can't be reused meanwhile.
-    cgroup_move: Option<JoinHandle<io::Result<()>>>,
+    /// This is why the VMM runs without its cgroup's limits, if it does.
+    pub(crate) cgroup_error: Option<io::Error>,
+    /// This task moves KVM's timer thread into the cgroup, which must not be removed meanwhile.
+    timer_move: Option<JoinHandle<()>>,
 }
 
 impl Vm {
@@ -58,20 +59,12 @@ impl Vm {
             return Err(error);
         }
         if vmm.jailer.is_some() {
-            vm.confine_timer_thread();
+            // KVM makes that thread only now.
+            let cgroup = vm.metadata.cgroup.clone();
+            let pid = vm.pid();
+            vm.timer_move = Some(spawn_blocking(move || cgroup.add_timer_thread(pid)));
         }
         Ok(vm)
-    }
-
-    /// KVM makes that thread when the VM starts, so this follows the VMM's own move.
-    fn confine_timer_thread(&mut self) {
-        let Some(cgroup_move) = self.cgroup_move.take() else { return };
-        let cgroup = self.metadata.cgroup.clone();
-        let pid = self.pid();
-        self.cgroup_move = Some(tokio::spawn(async move {
-            cgroup_move.await??;
-            Ok(tokio::task::spawn_blocking(move || cgroup.add_timer_thread(pid)).await?)
-        }));
     }
 
     fn spawn(id: String, folder: &Path, vmm: &Vmm, launch: &Launch) -> Result<Self> {
@@ -104,31 +97,33 @@ impl Vm {
 
         let output = Console::create(folder).context(preparing)?;
         let console = Console::open(folder).context(preparing)?;
-        let (mut command, preparation) = match metadata.build.backend {
+        let (command, mut preparation) = match metadata.build.backend {
             Backend::Firecracker => firecracker::command(vmm, &metadata, launch)?,
             Backend::Qemu => qemu::command(vmm, &metadata, launch)?,
         };
-        command.stdout(output.try_clone().context(preparing)?).stderr(output);
-        let process = Process::spawn(command, preparation, folder)
+        preparation.output = Some(output);
+        let cgroup = &metadata.cgroup;
+        let created =
+            cgroup.create(metadata.build.backend, machine).map(|entrance| preparation.cgroup = entrance);
+        let (process, entered) = Process::spawn(&command, &preparation, folder)
+            .inspect_err(|_| cgroup.remove())
             .context(format_args!("starting {}", vmm.binary.display()))?;
-        let is_awake = watch::Sender::new(false);
-        if let Source::Snapshot(_) = launch.source {
-            tokio::spawn(prefetch::run(metadata.base(), is_awake.subscribe()));
+        let cgroup_error = created.and(entered).err();
+        if let Some(error) = &cgroup_error {
+            tracing::warn!(vm = metadata.id, "it runs without its cgroup's limits: {error}");
         }
-        let vm = metadata.clone();
-        let pid = process.pid;
-        let is_background = launch.mode == StartMode::Background;
-        let cgroup_move = tokio::task::spawn_blocking(move || {
-            // If the host runs out of memory, the kernel kills a VM before the supervisor.
-            let _ = fs::write(format!("/proc/{pid}/oom_score_adj"), "500");
-            vm.cgroup.confine(pid, vm.build.backend, vm.machine, is_background).inspect_err(|error| {
-                if error.raw_os_error() != Some(libc::ESRCH) {
-                    tracing::warn!(vm = vm.id, "it runs without its cgroup's limits: {error}");
-                }
-            })
-        });
+        // This follows the exec, since a child that was starved before it would hold the supervisor's descriptors.
+        if launch.mode == StartMode::Background {
+            let _ = cgroup.lower_priority();
+        }
+        // If the host runs out of memory, the kernel kills a VM before the supervisor.
+        let _ = fs::write(format!("/proc/{}/oom_score_adj", process.pid), "500");
+        let is_awake = watch::Sender::new(false);
+        if let Source::Snapshot(snapshot) = &launch.source {
+            tokio::spawn(prefetch::run(snapshot.clone(), metadata.base(), is_awake.subscribe()));
+        }
         let stall = process.join_stalls(false);
-        Ok(Self { metadata, process, stall, console, is_awake, _uid: uid, cgroup_move: Some(cgroup_move) })
+        Ok(Self { metadata, process, stall, console, is_awake, _uid: uid, cgroup_error, timer_move: None })
     }
 
     /// Takes over a VM that an earlier supervisor left, if it still runs.
@@ -146,8 +141,9 @@ impl Vm {
             process.kill().await;
             return None;
         };
-        // The last supervisor may have died before it moved the VMM into its cgroup.
-        let _ = metadata.cgroup.confine(process.pid, metadata.build.backend, metadata.machine, false);
+        // A supervisor of the first release may have died before it moved the VMM into its cgroup.
+        let created = metadata.cgroup.create(metadata.build.backend, metadata.machine);
+        let cgroup_error = created.and_then(|_| metadata.cgroup.add(&process.pid.to_string())).err();
         if metadata.build.backend == Backend::Firecracker {
             metadata.cgroup.add_timer_thread(process.pid);
         }
@@ -160,7 +156,8 @@ impl Vm {
             console,
             is_awake: watch::Sender::new(true),
             _uid,
-            cgroup_move: None,
+            cgroup_error,
+            timer_move: None,
         })
     }
 
@@ -177,14 +174,8 @@ impl Vm {
         self.is_awake.send_replace(true);
     }
 
-    pub async fn raise_priority(&mut self) {
-        let _ = self.wait_for_cgroup_move().await;
+    pub fn raise_priority(&self) {
         let _ = self.metadata.cgroup.raise_priority();
-    }
-
-    pub(crate) async fn wait_for_cgroup_move(&mut self) -> io::Result<()> {
-        let Some(cgroup_move) = self.cgroup_move.take() else { return Ok(()) };
-        cgroup_move.await?
     }
 
     pub(crate) fn console_has(&self, text: &str) -> bool {
@@ -245,11 +236,18 @@ impl Vm {
     pub async fn capture(&self, quiesce: impl Future<Output = ()>) -> Result<Capture> {
         let vm = &self.metadata;
         let baseline = (vm.build.backend == Backend::Qemu).then(|| qemu::read_baseline(vm));
+        let uid = vm.uid;
+        let pid = self.pid();
+        let mapped = vm.mapped();
+        // This comes first, since a snapshot touches pages too.
+        let working_set = spawn_blocking(move || working_set::record(uid, pid, &mapped).unwrap_or_default());
         quiesce.await;
-        match baseline {
-            None => self.while_alive(firecracker::capture(vm, self.pid())).await,
-            Some(baseline) => self.while_alive(qemu::capture(vm, self.pid(), baseline?)).await,
-        }
+        let working_set = working_set.await.unwrap_or_default();
+        let capture = match baseline {
+            None => self.while_alive(firecracker::capture(vm, pid)).await,
+            Some(baseline) => self.while_alive(qemu::capture(vm, pid, baseline?)).await,
+        };
+        Ok(Capture { working_set, ..capture? })
     }
 
     /// Lets the CPUs run, if they are stopped.
@@ -303,7 +301,9 @@ impl Vm {
 
     pub async fn destroy(mut self) {
         self.kill_switch().trigger();
-        let _ = self.wait_for_cgroup_move().await;
+        if let Some(timer_move) = self.timer_move.take() {
+            let _ = timer_move.await;
+        }
         self.process.kill().await;
         let VmMetadata { folder, cgroup, .. } = self.metadata.clone();
         let _ = blocking(move || {

@@ -101,7 +101,7 @@ impl Spare {
             warmed = guest::within(BOOT_DEADLINE, warming) => warmed,
             () = cancelled => Err(error!(Refused, "the pool was emptied, or others have waited too long")),
         };
-        spare.live.vm.raise_priority().await;
+        spare.live.vm.raise_priority();
         match warmed {
             Ok(()) => Ok(spare),
             Err(error) => {

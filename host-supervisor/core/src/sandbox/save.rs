@@ -11,7 +11,7 @@ use airlock_common::home::Folder;
 use airlock_common::refusal::Refusal;
 use airlock_common::{OPERATOR, checksums, crash, files, ids, units};
 use airlock_egress::names;
-use airlock_vmm::{MEMORY_FILE, STATE_FILE};
+use airlock_vmm::{MEMORY_FILE, STATE_FILE, WORKING_SET_FILE};
 use tokio::task::block_in_place;
 
 use super::task::SandboxTask;
@@ -229,6 +229,8 @@ impl SandboxTask {
                 checksums::link(&self.folder().join(memory).join(name), &folder.join(name))
                     .context("linking the memory")?;
             }
+            let hint = self.folder().join(memory).join(WORKING_SET_FILE);
+            let _ = std::fs::hard_link(hint, folder.join(WORKING_SET_FILE));
             return Ok((Some(saved.clone()), Duration::ZERO));
         };
         let began = Instant::now();

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use airlock_common::error::{Context, Result};
 
@@ -25,11 +25,14 @@ pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, 
     });
     fs::create_dir_all(&root).context(filling)?;
     fs::hard_link(&launch.disk, root.join(DISK)).context(filling)?;
+    if let Source::Snapshot(_) = launch.source {
+        fs::hard_link(vm.base(), vm.mapped()).context(filling)?;
+    }
     shared.iter().try_for_each(|(name, path)| share_file(vm, name, path)).context(filling)?;
 
     let mut preparation = Preparation::default();
     let mut command = Command::new(vmm.jailer.as_ref().unwrap_or(&vmm.binary));
-    command.args(["--id", &vm.id]).current_dir(&root).stdin(Stdio::null());
+    command.args(["--id", &vm.id]).current_dir(&root);
     if let Some(uid) = vm.uid {
         command.arg("--exec-file").arg(&vmm.binary).arg("--chroot-base-dir").arg(&vm.folder);
         command.args(["--uid", &uid.to_string(), "--gid", &uid.to_string(), "--"]);

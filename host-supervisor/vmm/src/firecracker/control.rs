@@ -71,7 +71,8 @@ pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
     let state = state.and_then(read_state).context(reading)?;
     let pages = pages.context(reading)?;
     let changed = files::data_ranges(&pages).context(reading)?;
-    Ok(Capture { state, pages, changed, freed: Vec::new(), base, memory_bytes: vm.machine.memory_bytes })
+    let memory_bytes = vm.machine.memory_bytes;
+    Ok(Capture { state, pages, changed, freed: Vec::new(), base, memory_bytes, working_set: Vec::new() })
 }
 
 pub async fn resume(vm: &VmMetadata) -> Result<()> {

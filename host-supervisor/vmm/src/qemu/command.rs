@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -76,9 +75,6 @@ pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, 
     // Before 8.1, one CPU can go on running code that another has patched, and the guest's kernel panics.
     let threads = if is_before(&vmm.build.version, "8.1") { "single" } else { "multi" };
     command.args(["-accel", &format!("tcg,tb-size=256,thread={threads}")]).current_dir("/");
-    if let Some(uid) = vm.uid {
-        command.uid(uid).gid(uid);
-    }
     let mut readable = vec![vmm.binary.clone()];
     // A QEMU outside /usr has its libraries and firmware beside it.
     if let Some(prefix) =
@@ -92,7 +88,17 @@ pub fn command(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<(Command, 
     let landlock = confine::landlock(&readable.iter().map(PathBuf::as_path).collect::<Vec<_>>(), &[])?;
     let seccomp =
         vec![memory::read_only_filter().context("making QEMU's seccomp filter")?, confine::no_connections()?];
-    Ok((command, Preparation { inherit, readable_memory: true, landlock, seccomp, ..Preparation::default() }))
+    let stdin = Some(File::open(vm.base()).context("opening the VM's memory")?);
+    let preparation = Preparation {
+        stdin,
+        uid: vm.uid,
+        inherit,
+        readable_memory: true,
+        landlock,
+        seccomp,
+        ..Preparation::default()
+    };
+    Ok((command, preparation))
 }
 
 fn add_arguments(
@@ -148,7 +154,7 @@ fn add_arguments(
             arguments += &format!(" -incoming fd:{}", pass_fd(pipe_from_file(&snapshot.join(STATE_FILE))?))
         }
     }
-    command.args(arguments.split_whitespace()).stdin(File::open(vm.base())?);
+    command.args(arguments.split_whitespace());
     Ok(())
 }
 

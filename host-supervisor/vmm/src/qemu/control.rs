@@ -86,6 +86,7 @@ pub async fn capture(vm: &VmMetadata, pid: u32, baseline: Baseline) -> Result<Ca
                 freed,
                 base: Some(baseline.last),
                 memory_bytes: vm.machine.memory_bytes,
+                working_set: Vec::new(),
             });
         }
     }

@@ -17,9 +17,9 @@ use seccompiler::{
 };
 
 use super::peek::peek;
+use crate::mappings::{self, PRESENT};
 use crate::metadata::VmMetadata;
 
-const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FILE_PAGE: u64 = 1 << 61;
 /// A piece this small is still in the CPU's cache when it is hashed.
@@ -78,11 +78,13 @@ impl Baseline {
 
     /// Copies out the pages that differ from the last snapshot. Only those that are private to QEMU can.
     pub fn changes(&self, vm: &VmMetadata, pid: u32) -> io::Result<Changes> {
-        let [mut maps, pagemap, memory] = open_as(vm.uid, pid, ["maps", "pagemap", "mem"])?;
+        let [mut maps, pagemap, memory] = mappings::open_as(vm.uid, pid, ["maps", "pagemap", "mem"])?;
         let mut listing = String::new();
         maps.read_to_string(&mut listing)?;
-        let start = find_mapping(&listing, fs::metadata(vm.base())?.ino(), vm.machine.memory_bytes)
-            .ok_or_else(|| io::Error::other("the guest's memory is not mapped"))?;
+        let start = mappings::of_file(&listing, fs::metadata(vm.base())?.ino())
+            .find(|mapping| mapping.offsets == (0..vm.machine.memory_bytes))
+            .ok_or_else(|| io::Error::other("the guest's memory is not mapped"))?
+            .address;
 
         let mut entries = vec![0; self.last_sums.len() * 8];
         pagemap.read_exact_at(&mut entries, start / PAGE * 8)?;
@@ -146,36 +148,6 @@ impl Baseline {
         }
         Ok(runs)
     }
-}
-
-/// Root in a container may not read another user's process, but may become that user.
-fn open_as<const N: usize>(uid: Option<u32>, pid: u32, names: [&'static str; N]) -> io::Result<[File; N]> {
-    let open = move || -> io::Result<Vec<File>> {
-        names.iter().map(|name| File::open(format!("/proc/{pid}/{name}"))).collect()
-    };
-    let files = match (open(), uid) {
-        (Err(denied), Some(uid)) if denied.kind() == io::ErrorKind::PermissionDenied => {
-            let thread = std::thread::spawn(move || {
-                rustix::thread::set_thread_gid(rustix::process::Gid::from_raw(uid))?;
-                rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(uid))?;
-                open()
-            });
-            thread.join().map_err(|_| denied)?
-        }
-        (files, _) => files,
-    };
-    files?.try_into().map_err(|_| io::ErrorKind::NotFound.into())
-}
-
-/// Returns the address at which `/proc/PID/maps` shows all `len` bytes of the file with that inode.
-fn find_mapping(listing: &str, inode: u64, len: u64) -> Option<u64> {
-    listing.lines().find_map(|line| {
-        let fields: Vec<&str> = line.split_whitespace().collect();
-        let (start, end) = fields.first()?.split_once('-')?;
-        let start = u64::from_str_radix(start, 16).ok()?;
-        let end = u64::from_str_radix(end, 16).ok()?;
-        (fields.get(4)?.parse() == Ok(inode) && end - start == len).then_some(start)
-    })
 }
 
 fn is_private(pagemap_entry: u64) -> bool {
