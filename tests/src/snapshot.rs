@@ -1,10 +1,11 @@
 //! Checkpoints and forks that are removed when dropped, and checks of what they leave in a home.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use crate::{Cmd, Home, Sandbox, eventually, is_alive};
+use crate::{Cmd, DEADLINE, Home, Sandbox, eventually, is_alive};
 
 pub struct Checkpoint {
     pub home: Home,
@@ -96,6 +97,11 @@ impl Home {
         let sandboxes = sandboxes.as_array().unwrap();
         let ids = sandboxes.iter().map(|sandbox| sandbox["id"].as_str().unwrap().to_owned());
         let vmms = sorted(sandboxes.iter().filter_map(|sandbox| Some(sandbox["vmm_pid"].as_u64()? as u32)));
+        // A removed sandbox's VM goes just after the reply.
+        let start = Instant::now();
+        while self.entries("vms").len() > vmms.len() && start.elapsed() < DEADLINE / 10 {
+            std::thread::sleep(Duration::from_millis(10));
+        }
         assert_eq!(sorted(self.entries("sandboxes")), sorted(ids), "sandboxes, {when}");
         assert_eq!(sorted(self.entries("snapshots")), sorted(snapshots.lines()), "snapshots, {when}");
         assert_eq!(sorted(self.vmm_pids()), vmms, "VMMs, {when}");

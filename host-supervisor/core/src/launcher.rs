@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use airlock_common::config::{BackendChoice, Config};
-use airlock_common::error::{Context, Error, Result, error};
+use airlock_common::error::{Context, Error, ErrorKind, Result, error};
 use airlock_common::files;
 use airlock_common::home::{Folder, Home};
 use airlock_common::progress::Progress;
@@ -18,6 +18,7 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use crate::live_vm::LiveVm;
+use crate::reaper::Reaper;
 use crate::records::{SaveInfo, Setup};
 use crate::remote::RemoteStorage;
 use crate::{image, integrity};
@@ -40,6 +41,7 @@ pub struct Launcher {
     agent: &'static [u8],
     agent_version: OnceLock<String>,
     is_shutting_down: AtomicBool,
+    pub(crate) reaper: Reaper,
 }
 
 /// What VMs start from: saved memory, or a kernel.
@@ -59,6 +61,7 @@ impl Launcher {
             agent,
             agent_version: OnceLock::new(),
             is_shutting_down: AtomicBool::new(false),
+            reaper: Reaper::default(),
         }
     }
 
@@ -169,7 +172,16 @@ impl Launcher {
     ) -> Result<LiveVm> {
         let image = image::root(&self.home, &setup.image);
         let launch = Launch { machine: setup.machine, image, disk, source: plan.source.clone(), mode };
-        Vm::start(&self.home, &plan.vmm, &launch).await.map(LiveVm::new)
+        let start = || Vm::start(&self.home, &plan.vmm, &launch);
+        let started = match start().await {
+            // A removed sandbox's VM may still have held the last uid.
+            Err(error) if error.kind() == ErrorKind::Exhausted => {
+                self.reaper.finish().await;
+                start().await
+            }
+            started => started,
+        };
+        started.map(LiveVm::new)
     }
 }
 

@@ -7,7 +7,7 @@
 //! | [`account`] | What each owner uses, and may use |
 //! | [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
 //! | [`history`] | What sandboxes have done |
-//! | [`guest`], `live_vm`, [`launcher`] | One VM and its agent |
+//! | [`guest`], `live_vm`, `reaper`, [`launcher`] | One VM and its agent |
 //! | `disk_guard`, [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
 //! | [`snapshot`], [`template`], `pool` | What sandboxes start from |
 //! | [`sandbox`] | One task for each sandbox |
@@ -31,6 +31,7 @@ pub mod layout;
 mod live_vm;
 pub mod monitor;
 mod pool;
+mod reaper;
 pub mod records;
 pub mod remote;
 pub mod sandbox;

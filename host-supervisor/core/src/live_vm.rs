@@ -127,6 +127,14 @@ impl LiveVm {
         self.destroy().await;
     }
 
+    /// As [`Self::end`], but it leaves the caller to destroy the VM, whose guest runs no more.
+    pub async fn kill(mut self, reason: Error) -> Vm {
+        self.guest.close(reason);
+        self.vm.kill_switch().trigger();
+        self.disconnect().await;
+        self.vm
+    }
+
     /// Whoever is using the guest waits until it is closed.
     pub async fn destroy(mut self) -> Arc<Guest> {
         self.disconnect().await;

@@ -25,6 +25,12 @@ pub(crate) fn check_free(home: &Home, limits: &Limits, needs_disk: bool) -> Resu
     Ok(())
 }
 
+/// Says whether the host is well clear of its limits.
+pub(crate) fn has_room_to_spare(home: &Home, limits: &Limits) -> bool {
+    procfs::available_memory() / 2 > limits.free_memory.0
+        && home.free_space().is_ok_and(|free| free / 2 > limits.free_disk.0)
+}
+
 pub(crate) fn disk_is_full() -> Error {
     error!(Exhausted, "the host's disk is full; free some space").with_retry_after(RETRY_AFTER)
 }

@@ -17,7 +17,7 @@ mod requests;
 mod resource;
 
 pub use self::host::memory_limit;
-pub(crate) use self::host::{check_free, disk_is_full};
+pub(crate) use self::host::{check_free, disk_is_full, has_room_to_spare};
 pub use self::ledger::{Allocation, Ledger, Meter};
 pub use self::requests::{OpenRequest, OwnerRequests, RequestCounts, RequestKind, Requests, SMALL_BUFFER};
 pub(crate) use self::resource::check_fits;

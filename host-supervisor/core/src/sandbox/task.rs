@@ -43,6 +43,7 @@
 //! The longer steps are in `save` (pause, snapshot), `restore` (resume, rollback), `rewind`, `resize`,
 //! `health`, `idle` and `migration`.
 
+use std::fs::File;
 use std::future::pending;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -67,7 +68,7 @@ use super::hooks::Hooks;
 use super::idle::hide_guest_when_idle;
 use super::request::{Envelope, Reply, Request};
 use super::view::{GuestAccess, View, not_running, removed};
-use crate::account::{Allocation, Usage, disk_is_full};
+use crate::account::{Allocation, Usage, disk_is_full, has_room_to_spare};
 use crate::disk_guard::DiskGuard;
 use crate::guest::{Follower, Series};
 use crate::history::Recorder;
@@ -485,14 +486,27 @@ impl SandboxTask {
     pub(super) async fn destroy(&mut self, event: &'static str, detail: &str) -> Result<()> {
         self.is_gone = true;
         self.hide_guest();
-        let _ = block_in_place(|| std::fs::remove_file(disk_path(&self.deps.home, &self.record)));
+        let folder = self.folder();
+        let mut open_files = Vec::new();
+        block_in_place(|| {
+            // While a file is open, removing it takes no time.
+            files::walk(&folder, &mut |path, _| open_files.extend(File::open(path)));
+            let _ = std::fs::remove_file(disk_path(&self.deps.home, &self.record));
+        });
         crash::point("remove.begun");
-        if let Some(live) = self.live.take() {
-            live.end(removed(&self.record.id)).await;
-        }
+        let vm = match self.live.take() {
+            Some(live) => Some(live.kill(removed(&self.record.id)).await),
+            None => None,
+        };
         crash::point("remove.killed");
         self.egress.audit.close();
-        block_in_place(|| files::discard(&self.folder()));
+        block_in_place(|| files::discard(&folder));
+        let Dependencies { home, launcher, .. } = &*self.deps;
+        let freed = launcher.reaper.add(vm, open_files).await;
+        // On a full host, the caller's next request needs the room.
+        if !has_room_to_spare(home, &Config::load(home).unwrap_or_default().limits) {
+            freed.wait().await;
+        }
         self.emit_event(event, detail);
         self.deps.store.delete_local(&self.record).await
     }

@@ -54,6 +54,7 @@ impl Supervisor {
     async fn collect_local_garbage(&self) -> Result<u64> {
         let _no_work = self.stop_work().await?;
         let _no_spares = self.pool.close().await;
+        self.launcher.reaper.finish().await;
         let home = &self.home;
         let templates = self.store.all::<TemplateRecord>()?;
         let mut images: HashSet<String> = templates.iter().map(|template| template.image.clone()).collect();

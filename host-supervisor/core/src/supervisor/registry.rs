@@ -294,6 +294,7 @@ impl Supervisor {
     /// Ends the pool's VMs, which no later supervisor would use, and stores the last of the history. The process must end next.
     pub async fn prepare_to_exit(&self) {
         std::mem::forget(self.pool.close().await);
+        self.launcher.reaper.finish().await;
         tokio::task::block_in_place(|| self.history.flush());
     }
 
@@ -319,6 +320,7 @@ impl Supervisor {
             });
         }
         let outcome: Result<()> = stopping.join_all().await.into_iter().collect();
+        self.launcher.reaper.finish().await;
         self.launcher.set_shutting_down(outcome.is_ok());
         outcome
     }

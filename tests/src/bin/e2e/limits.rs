@@ -44,7 +44,7 @@ fn each_vmm_has_a_cgroup_that_goes_with_it() {
     };
     let memory = || setting(&["memory.max", "memory.limit_in_bytes"]);
     let cpu = || setting(&["cpu.max", "cpu.cfs_quota_us"]);
-    eventually("the move", || memory().and(cpu()).and(setting(&["pids.max"])).is_some());
+    assert!(setting(&["pids.max"]).is_some());
     assert!((512..1200).contains(&(memory().unwrap() >> 20)));
     assert_eq!(cpu(), Some(200_000));
     assert_eq!(setting(&["memory.swap.max", "memory.swappiness"]).unwrap_or(0), 0);
@@ -54,7 +54,7 @@ fn each_vmm_has_a_cgroup_that_goes_with_it() {
     );
     let folders = own_cgroups(pid);
     drop(sandbox);
-    assert!(!folders.iter().any(|folder| folder.exists()));
+    eventually("the cgroup's removal", || !folders.iter().any(|folder| folder.exists()));
 }
 
 fn the_disk_rate_is_bounded() {

@@ -118,7 +118,8 @@ fn sandboxes_are_found_by_name_and_prefix() {
 
     let vmm = sandbox.vmm_pid();
     assert_eq!(home.airlock("rm findable").ok(), "findable");
-    assert!(!is_alive(vmm) && !home.entries("sandboxes").contains(&sandbox.id));
+    assert!(!home.entries("sandboxes").contains(&sandbox.id));
+    eventually("the VMM's end", || !is_alive(vmm));
     sandbox.airlock("inspect").fails(125, "no sandbox");
 }
 
