@@ -65,7 +65,7 @@ pub enum BackendChoice {
     Qemu,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
     /// What all spares may hold of their own.
@@ -73,11 +73,13 @@ pub struct Pool {
     /// This counts for each template and size.
     pub spares: usize,
     pub idle: Time,
+    /// This many spares of each template are kept, whatever the demand.
+    pub warm: BTreeMap<String, usize>,
 }
 
 impl Default for Pool {
     fn default() -> Self {
-        Self { memory: Bytes(GIB), spares: 16, idle: Time(Duration::from_secs(300)) }
+        Self { memory: Bytes(GIB), spares: 16, idle: Time(Duration::from_secs(300)), warm: BTreeMap::new() }
     }
 }
 

@@ -1,10 +1,11 @@
 //! Counts the pool's spares, and decides which to make and which to end. No I/O happens here.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 use std::collections::{HashMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use airlock_common::OPERATOR;
 use airlock_common::config::{self, Config};
 use airlock_vmm::Machine;
 
@@ -39,7 +40,11 @@ struct Group<S, T> {
     ready: VecDeque<Ready<T>>,
     /// These were made under an earlier config, and wait to be ended.
     outdated: Vec<T>,
+    /// These are being made.
+    starting: usize,
     target: usize,
+    /// The config keeps this many, and any owner may take them.
+    minimum: usize,
     last_wanted: Instant,
     /// The last spare's memory is the estimate for the next.
     expected_memory: u64,
@@ -52,11 +57,27 @@ impl<S, T> Group<S, T> {
         self.ready.iter().map(|ready| ready.memory).sum()
     }
 
-    /// It is not replaced until the next miss.
-    fn drop_oldest(&mut self) -> Option<T> {
-        let oldest = self.ready.pop_front()?;
-        self.target = self.target.min(self.ready.len());
-        Some(oldest.spare)
+    /// This includes what those that are being made will hold.
+    fn promised_memory(&self) -> u64 {
+        self.memory() + self.starting as u64 * self.expected_memory
+    }
+
+    fn count(&self) -> usize {
+        self.ready.len() + self.starting
+    }
+
+    fn wanted(&self) -> usize {
+        self.target.max(self.minimum)
+    }
+
+    fn is_short(&self) -> bool {
+        self.count() < self.wanted()
+    }
+
+    /// No more are made until the next miss, or until the config's wish is renewed.
+    fn stop_growing(&mut self) {
+        self.target = self.target.min(self.count());
+        self.minimum = self.minimum.min(self.count());
     }
 }
 
@@ -64,6 +85,7 @@ impl<S, T> Group<S, T> {
 #[derive(Default)]
 struct Share {
     memory: u64,
+    starting: usize,
     next_turn: Option<Instant>,
 }
 
@@ -80,13 +102,15 @@ impl<S, T> Default for Inventory<S, T> {
 }
 
 impl<S: Spec, T> Inventory<S, T> {
-    /// Takes the newest spare, so that those which demand doesn't reach grow old.
-    pub fn take(&mut self, spec: S, now: Instant) -> Option<T> {
+    /// Notes that such spares are wanted now.
+    fn group(&mut self, spec: S, now: Instant) -> &mut Group<S, T> {
         let group = self.0.entry(group_key(&spec)).or_insert_with(|| Group {
             spec: spec.clone(),
             ready: VecDeque::new(),
             outdated: Vec::new(),
+            starting: 0,
             target: 0,
+            minimum: 0,
             last_wanted: now,
             expected_memory: 0,
             next_turn: None,
@@ -94,11 +118,32 @@ impl<S: Spec, T> Inventory<S, T> {
         if !group.spec.is_interchangeable(&spec) {
             group.outdated.extend(group.ready.drain(..).map(|ready| ready.spare));
         }
-        let taken = group.ready.pop_back();
         group.spec = spec;
         group.last_wanted = now;
-        group.target += usize::from(taken.is_none());
+        group
+    }
+
+    /// Takes the newest spare, so that those which demand doesn't reach grow old.
+    pub fn take(&mut self, spec: S, now: Instant) -> Option<T> {
+        let taken = self.group(spec.clone(), now).ready.pop_back().or_else(|| {
+            let warm = self.0.get_mut(&(OPERATOR.into(), spec.key().into()))?;
+            (warm.minimum > 0 && warm.spec.is_interchangeable(&spec)).then(|| warm.ready.pop_back())?
+        });
+        if taken.is_none() {
+            let group = self.group(spec, now);
+            group.target = group.wanted() + 1;
+        }
         taken.map(|ready| ready.spare)
+    }
+
+    /// Replaces the list of what is kept whatever the demand. Each spec is the operator's.
+    pub fn keep_warm(&mut self, wanted: Vec<(S, usize)>, now: Instant) {
+        self.0.values_mut().for_each(|group| group.minimum = 0);
+        for (spec, count) in wanted {
+            // Two templates can share a snapshot.
+            let group = self.group(spec, now);
+            group.minimum = group.minimum.saturating_add(count);
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -112,7 +157,7 @@ impl<S: Spec, T> Inventory<S, T> {
     }
 
     pub fn in_demand(&self) -> impl Iterator<Item = &S> {
-        self.0.values().filter(|group| group.target > 0).map(|group| &group.spec)
+        self.0.values().filter(|group| group.wanted() > 0).map(|group| &group.spec)
     }
 
     pub fn count_of(&self, owner: &str) -> usize {
@@ -120,42 +165,48 @@ impl<S: Spec, T> Inventory<S, T> {
     }
 
     pub fn is_another_short(&self, owner: &str) -> bool {
-        self.0.values().any(|group| group.spec.owner() != owner && group.ready.len() < group.target)
+        self.0.values().any(|group| group.spec.owner() != owner && group.is_short())
     }
 
     fn shares(&self) -> HashMap<&str, Share> {
         let mut shares: HashMap<&str, Share> = HashMap::new();
         for group in self.0.values() {
             let share = shares.entry(group.spec.owner()).or_default();
-            share.memory += group.memory();
+            share.memory += group.promised_memory();
+            share.starting += group.starting;
             share.next_turn = share.next_turn.max(group.next_turn);
         }
         shares
     }
 
-    /// Picks the emptiest group of the owner whose turn it is. Its next spare must fit, or else leave that owner
-    /// with less than another, who then gives way.
-    pub fn next_to_make(&self, limits: config::Pool) -> Option<S> {
-        let held = self.size().1;
+    /// Picks the emptiest group of the owner whose turn it is, and counts its next spare as being made. That must fit,
+    /// or else leave the owner with less than another, who then gives way.
+    pub fn begin(&mut self, limits: &config::Pool) -> Option<S> {
         let shares = self.shares();
+        let held: u64 = shares.values().map(|share| share.memory).sum();
         let largest = shares.values().map(|share| share.memory).max()?;
-        let is_short = |group: &&Group<S, T>| {
-            group.ready.len() < group.target
+        let may_grow = |group: &&Group<S, T>| {
+            // Only a group's first spare shows how much memory the others will need.
+            group.is_short()
+                && (group.starting == 0 || group.expected_memory > 0)
                 && (held + group.expected_memory < limits.memory.0
                     || shares[group.spec.owner()].memory + group.expected_memory < largest)
         };
-        let order = |group: &&Group<S, T>| (shares[group.spec.owner()].next_turn, group.ready.len());
-        self.0.values().filter(is_short).min_by_key(order).map(|group| group.spec.clone())
+        let order = |group: &&Group<S, T>| {
+            let share = &shares[group.spec.owner()];
+            (share.starting, share.next_turn, group.count())
+        };
+        let spec = self.0.values().filter(may_grow).min_by_key(order)?.spec.clone();
+        self.0.get_mut(&group_key(&spec))?.starting += 1;
+        Some(spec)
     }
 
-    /// Takes in what became of a spec from [`Self::next_to_make`]. A failure stops refills until the next miss.
+    /// Takes in what became of a spec from [`Self::begin`].
     pub fn finish(&mut self, spec: &S, made: Option<Ready<T>>, next_turn: Instant) {
         let group = self.0.get_mut(&group_key(spec)).expect("no group is removed during a refill");
+        group.starting -= 1;
         group.next_turn = Some(next_turn);
-        let Some(ready) = made else {
-            group.target = group.ready.len();
-            return;
-        };
+        let Some(ready) = made else { return group.stop_growing() };
         group.expected_memory = ready.memory;
         if group.spec.is_interchangeable(spec) {
             group.ready.push_back(ready);
@@ -183,13 +234,22 @@ impl<S: Spec, T> Inventory<S, T> {
             *granted = granted.plus(each.times(group.target as u64));
 
             surplus.append(&mut group.outdated);
-            while let Some(oldest) = group.ready.front()
-                && (now - oldest.started >= max_idle || group.ready.len() > group.target)
-            {
-                surplus.extend(group.drop_oldest());
+            while let Some(oldest) = group.ready.front() {
+                // Warm spares are replaced one at a time, well before they must all go.
+                let max_age = match group.ready.len().cmp(&group.minimum) {
+                    Ordering::Greater => max_idle,
+                    Ordering::Equal => MAX_IDLE / 2,
+                    Ordering::Less => MAX_IDLE,
+                };
+                if now - oldest.started >= max_age {
+                    group.target = group.target.saturating_sub(1);
+                } else if group.ready.len() <= group.wanted() {
+                    break;
+                }
+                surplus.extend(group.ready.pop_front().map(|ready| ready.spare));
             }
         }
-        self.0.retain(|_, group| is_wanted(group));
+        self.0.retain(|_, group| is_wanted(group) || group.minimum > 0 || group.starting > 0);
         while self.size().1 > config.pool.memory.0 {
             surplus.extend(self.drop_from_largest_share());
         }
@@ -197,11 +257,17 @@ impl<S: Spec, T> Inventory<S, T> {
     }
 
     fn drop_from_largest_share(&mut self) -> Option<T> {
-        let owner = self.shares().into_iter().max_by_key(|(_, share)| share.memory)?.0.to_owned();
-        let groups = self.0.values_mut().filter(|group| group.spec.owner() == owner);
-        groups.max_by_key(|group| group.memory())?.drop_oldest()
+        let shares = self.shares();
+        let holders = self.0.iter().filter(|(_, group)| !group.ready.is_empty());
+        let key =
+            holders.max_by_key(|((owner, _), group)| (shares[owner.as_str()].memory, group.memory()))?.0;
+        let group = self.0.get_mut(&key.clone())?;
+        let oldest = group.ready.pop_front()?;
+        group.stop_growing();
+        Some(oldest.spare)
     }
 
+    /// No spare may be starting.
     pub fn take_all(&mut self) -> Vec<T> {
         let spares =
             |group: Group<S, T>| group.ready.into_iter().map(|ready| ready.spare).chain(group.outdated);
@@ -211,22 +277,25 @@ impl<S: Spec, T> Inventory<S, T> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use airlock_common::config::{Bytes, Time};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
 
-    /// A template, and the revision of the config. The template's first letter names its owner.
+    /// A template, and the revision of the config. The template's first letter names its owner, and a
+    /// star the operator.
     type TestSpec = (&'static str, u8);
 
     impl Spec for TestSpec {
         fn key(&self) -> &Path {
-            Path::new(self.0)
+            Path::new(if self.0.ends_with("shared") { "shared" } else { self.0 })
         }
 
         fn owner(&self) -> &str {
-            &self.0[..1]
+            if self.0.starts_with('*') { OPERATOR } else { &self.0[..1] }
         }
 
         fn machine(&self) -> Machine {
@@ -238,13 +307,17 @@ mod tests {
         }
 
         fn is_interchangeable(&self, other: &Self) -> bool {
-            self == other
+            self.1 == other.1
         }
     }
 
     const SECOND: Duration = Duration::from_secs(1);
-    const LIMITS: config::Pool =
-        config::Pool { memory: Bytes(45), spares: 3, idle: Time(Duration::from_secs(60)) };
+    const LIMITS: config::Pool = config::Pool {
+        memory: Bytes(45),
+        spares: 3,
+        idle: Time(Duration::from_secs(60)),
+        warm: BTreeMap::new(),
+    };
 
     /// Each spare is a serial number, and holds 10 bytes.
     struct TestPool {
@@ -269,7 +342,7 @@ mod tests {
         fn refill(&mut self) {
             loop {
                 self.ended.extend(self.inventory.take_surplus(&self.config, self.now));
-                let Some(spec) = self.inventory.next_to_make(LIMITS) else { return };
+                let Some(spec) = self.inventory.begin(&LIMITS) else { return };
                 self.made += 1;
                 let ready = Ready { spare: self.made, started: self.now, memory: 10 };
                 self.inventory.finish(&spec, Some(ready), self.now);
@@ -308,7 +381,10 @@ mod tests {
     fn no_spare_from_an_earlier_config_is_used() {
         let mut pool = TestPool::new();
         pool.take(("a", 0));
-        pool.refill();
+        pool.take(("a", 0));
+        pool.inventory.begin(&LIMITS);
+        pool.inventory.finish(&("a", 0), Some(Ready { spare: 1, started: pool.now, memory: 10 }), pool.now);
+        pool.inventory.begin(&LIMITS);
         assert_eq!(pool.take(("a", 1)), None);
         pool.inventory.finish(&("a", 0), Some(Ready { spare: 99, started: pool.now, memory: 10 }), pool.now);
         pool.refill();
@@ -316,14 +392,42 @@ mod tests {
     }
 
     #[test]
+    fn spares_start_side_by_side_once_their_size_is_known_and_within_the_memory() {
+        let mut pool = TestPool::new();
+        (0..9).for_each(|_| _ = pool.take(("a", 0)));
+        let begin_all = |pool: &mut TestPool| std::iter::from_fn(|| pool.inventory.begin(&LIMITS)).count();
+        assert_eq!(begin_all(&mut pool), 1);
+        pool.inventory.finish(&("a", 0), Some(Ready { spare: 1, started: pool.now, memory: 10 }), pool.now);
+        assert_eq!(begin_all(&mut pool), 3);
+    }
+
+    #[test]
+    fn warm_spares_need_no_miss_serve_any_owner_and_outlast_the_demand() {
+        let mut pool = TestPool::new();
+        pool.inventory.keep_warm(vec![(("*shared", 0), 2)], pool.now);
+        pool.refill();
+        assert_eq!([pool.take(("a-shared", 0)), pool.take(("b-shared", 1))], [Some(2), None]);
+        pool.now += 100 * SECOND;
+        pool.refill();
+        assert_eq!((pool.inventory.count_of(OPERATOR), pool.ended.len()), (2, 0));
+        pool.now += MAX_IDLE;
+        pool.refill();
+        assert_eq!((pool.inventory.count_of(OPERATOR), pool.ended.len()), (2, 2));
+        pool.inventory.keep_warm(Vec::new(), pool.now);
+        pool.refill();
+        assert!(pool.inventory.is_empty());
+    }
+
+    #[test]
     fn a_failed_refill_is_not_repeated_until_the_next_miss() {
         let mut pool = TestPool::new();
         pool.take(("a", 0));
         assert!(pool.inventory.is_another_short("b") && !pool.inventory.is_another_short("a"));
+        pool.inventory.begin(&LIMITS);
         pool.inventory.finish(&("a", 0), None, pool.now);
-        assert_eq!(pool.inventory.next_to_make(LIMITS), None);
+        assert_eq!(pool.inventory.begin(&LIMITS), None);
         pool.take(("a", 0));
-        assert_eq!(pool.inventory.next_to_make(LIMITS), Some(("a", 0)));
+        assert_eq!(pool.inventory.begin(&LIMITS), Some(("a", 0)));
     }
 
     #[test]
@@ -357,7 +461,7 @@ mod tests {
                 pool.take((template, 0));
             }
             pool.now += SECOND;
-            let spec = pool.inventory.next_to_make(LIMITS).unwrap();
+            let spec = pool.inventory.begin(&LIMITS).unwrap();
             pool.inventory.finish(&spec, None, pool.now);
             spec.owner().to_owned()
         });

@@ -12,9 +12,11 @@
 //! - A key's spares are at most its quota of `spares`, and no more than the rest of its quota could run. They are not
 //!   taken from that rest, so they never cost it a create.
 //! - Owners take turns at refills. When the pool is full, the owner who holds most of it gives way.
+//! - The spares of `[pool] warm` are there with no miss. They are the operator's, and any owner may take one.
 //!
-//! One background task, [`Pool::maintain`], makes and ends spares one at a time. Spares have no records, so the
-//! next supervisor removes any that it finds. `inventory` has the counting, and `spare` has the VMs.
+//! So the target settles at the number of creates that come during one refill. [`Pool::maintain`] starts all that are
+//! missing side by side, up to one for each CPU. Spares have no records, so the next supervisor removes any that it
+//! finds. `inventory` has the counting, and `spare` has the VMs.
 
 mod inventory;
 mod spare;
@@ -23,18 +25,17 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use airlock_common::OPERATOR;
 use airlock_common::config::Config;
 use airlock_common::home::Home;
 use airlock_common::locks::lock;
 use airlock_common::procfs;
 use airlock_egress::Gateway;
-use tokio::sync::{MutexGuard, Notify, watch};
+use tokio::sync::{Notify, Semaphore, SemaphorePermit, watch};
 use tokio::time::{sleep, timeout};
 
 use self::inventory::{Inventory, Ready};
 pub use self::spare::{Spare, SpareSpec};
-use crate::account::{Meter, Resource};
+use crate::account::{Meter, Resource, has_room_to_spare};
 use crate::monitor::Monitor;
 
 const MIN_REFILL_DELAY: Duration = Duration::from_millis(20);
@@ -51,15 +52,16 @@ pub struct Pool {
     demand: Notify,
     /// How many callers want the pool to be empty.
     closers: watch::Sender<usize>,
-    /// Whoever holds this may make spares and remove groups.
-    maintaining: tokio::sync::Mutex<()>,
+    /// Each refill holds one permit, and whoever empties the pool holds all.
+    slots: Arc<Semaphore>,
+    slot_count: u32,
     last_refill_cpu_time: Mutex<Duration>,
 }
 
 /// While this is held, the pool stays empty.
 pub struct Closed<'a> {
     pool: &'a Pool,
-    _maintaining: Option<MutexGuard<'a, ()>>,
+    _slots: Option<SemaphorePermit<'a>>,
 }
 
 impl Drop for Closed<'_> {
@@ -70,6 +72,7 @@ impl Drop for Closed<'_> {
 
 impl Pool {
     pub fn new(home: Home, gateway: Arc<Gateway>, monitor: Arc<Monitor>) -> Self {
+        let slot_count = procfs::cpus() as u32;
         Self {
             home,
             gateway,
@@ -77,7 +80,8 @@ impl Pool {
             inventory: Mutex::default(),
             demand: Notify::new(),
             closers: watch::Sender::default(),
-            maintaining: Default::default(),
+            slots: Arc::new(Semaphore::new(slot_count as usize)),
+            slot_count,
             last_refill_cpu_time: Mutex::default(),
         }
     }
@@ -86,6 +90,14 @@ impl Pool {
         let spare = lock(&self.inventory).take(spec, Instant::now());
         self.demand.notify_one();
         spare
+    }
+
+    pub fn keep_warm(&self, wanted: Vec<(SpareSpec, usize)>) {
+        let has_any = !wanted.is_empty();
+        lock(&self.inventory).keep_warm(wanted, Instant::now());
+        if has_any {
+            self.demand.notify_one();
+        }
     }
 
     /// Returns how many spares are ready, and the memory that they hold.
@@ -100,8 +112,8 @@ impl Pool {
     /// Ends every spare.
     pub async fn close(&self) -> Closed<'_> {
         self.closers.send_modify(|count| *count += 1);
-        let mut closed = Closed { pool: self, _maintaining: None };
-        closed._maintaining = Some(self.maintaining.lock().await);
+        let mut closed = Closed { pool: self, _slots: None };
+        closed._slots = self.slots.acquire_many(self.slot_count).await.ok();
         let spares = lock(&self.inventory).take_all();
         for spare in spares {
             spare.end().await;
@@ -128,25 +140,32 @@ impl Pool {
         (*lock(&self.last_refill_cpu_time) / 2).clamp(MIN_REFILL_DELAY, MAX_REFILL_DELAY)
     }
 
-    /// Returns whether it made a spare.
-    async fn maintain_once(&self) -> bool {
-        let _maintaining = self.maintaining.lock().await;
+    /// Ends what is surplus, and begins one refill. Returns whether there may be more to do.
+    async fn maintain_once(self: &Arc<Self>) -> bool {
+        let Ok(slot) = self.slots.clone().acquire_owned().await else { return false };
         let config = Config::load(&self.home).unwrap_or_default();
+        // A spare never takes what would have admitted a sandbox.
+        let has_room = has_room_to_spare(&self.home, &config.limits);
         // No create may come in between and raise a target past a limit.
         let (surplus, wanted) = {
             let mut inventory = lock(&self.inventory);
-            (inventory.take_surplus(&config, Instant::now()), inventory.next_to_make(config.pool))
+            let surplus = inventory.take_surplus(&config, Instant::now());
+            (surplus, has_room.then(|| inventory.begin(&config.pool)).flatten())
         };
         for spare in surplus {
             spare.end().await;
         }
-        let Some(spec) = wanted.filter(|_| self.host_has_room(&config)) else { return false };
-        let began = Instant::now();
-        let made = self.make_spare(&spec).await;
-        let has_made_one = made.is_some();
-        // An owner whose spares are slow to start lets the others go first for as long again.
-        lock(&self.inventory).finish(&spec, made, Instant::now() + began.elapsed());
-        has_made_one
+        let Some(spec) = wanted else { return false };
+        let pool = self.clone();
+        tokio::spawn(async move {
+            let began = Instant::now();
+            let made = pool.make_spare(&spec).await;
+            // An owner whose spares are slow to start lets the others go first for as long again.
+            lock(&pool.inventory).finish(&spec, made, Instant::now() + began.elapsed());
+            drop(slot);
+            pool.demand.notify_one();
+        });
+        true
     }
 
     async fn make_spare(&self, spec: &SpareSpec) -> Option<Ready<Spare>> {
@@ -156,7 +175,7 @@ impl Pool {
         let cancelled = async {
             tokio::select! {
                 () = closing => {}
-                () = self.holds_others_up(&spec.owner, started), if spec.owner != OPERATOR => {}
+                () = self.holds_others_up(&spec.owner, started), if !spec.is_trusted => {}
             }
         };
         let spare = Spare::start(&self.home, &self.gateway, spec, cancelled)
@@ -175,12 +194,6 @@ impl Pool {
         while !lock(&self.inventory).is_another_short(owner) {
             sleep(CHECK_INTERVAL).await;
         }
-    }
-
-    /// A spare never takes what would have admitted a sandbox.
-    fn host_has_room(&self, config: &Config) -> bool {
-        procfs::available_memory() / 2 > config.limits.free_memory.0
-            && self.home.free_space().is_ok_and(|free| free / 2 > config.limits.free_disk.0)
     }
 }
 

@@ -15,6 +15,7 @@ use tokio::task::block_in_place;
 use super::inventory::Spec;
 use crate::layout::{DISK_FILE, NAMES_FILE};
 use crate::live_vm::{BOOT_DEADLINE, LiveVm};
+use crate::records::TemplateRecord;
 use crate::template::BootSnapshot;
 use crate::{guest, image};
 
@@ -25,7 +26,7 @@ const COMMAND_LIMIT_MS: u64 = 10_000;
 pub struct SpareSpec {
     pub template: String,
     pub vmm: Arc<Vmm>,
-    /// The owner whose creates want them. They serve no other.
+    /// The owner whose creates want them. They serve no other, unless the config keeps them warm.
     pub owner: String,
     /// The snapshot's folder.
     pub folder: PathBuf,
@@ -35,6 +36,30 @@ pub struct SpareSpec {
     pub machine: Machine,
     /// The template has processes, which must stay frozen until they have a sandbox's identity.
     pub is_frozen: bool,
+    /// Both the demand and the template are the operator's.
+    pub is_trusted: bool,
+}
+
+impl SpareSpec {
+    pub fn new(
+        owner: &str,
+        template: &TemplateRecord,
+        machine: Machine,
+        vmm: &Arc<Vmm>,
+        boot: &Arc<BootSnapshot>,
+    ) -> Self {
+        Self {
+            template: template.name.clone(),
+            vmm: vmm.clone(),
+            owner: owner.into(),
+            folder: boot.folder.clone(),
+            snapshot: Arc::downgrade(boot),
+            image: template.image.clone(),
+            machine,
+            is_frozen: template.warm.is_some(),
+            is_trusted: owner == OPERATOR && template.owner == OPERATOR,
+        }
+    }
 }
 
 impl Spec for SpareSpec {

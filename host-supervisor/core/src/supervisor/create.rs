@@ -94,16 +94,7 @@ impl Supervisor {
             let boot = self.templates.boot_snapshot(&vmm, &template, machine, payer, progress).await?;
             let snapshot = &boot.folder;
 
-            let spec = SpareSpec {
-                template: template.name.clone(),
-                vmm: vmm.clone(),
-                owner: owner.clone(),
-                folder: snapshot.clone(),
-                snapshot: Arc::downgrade(&boot),
-                image: template.image.clone(),
-                is_frozen: template.warm.is_some(),
-                machine,
-            };
+            let spec = SpareSpec::new(&owner, &template, machine, &vmm, &boot);
             let agent = self.launcher.agent_version().into();
             let mut image_config = template.config.clone();
             image_config.workdir = workdir.unwrap_or(image_config.workdir);

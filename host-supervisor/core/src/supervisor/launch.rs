@@ -163,21 +163,8 @@ impl Supervisor {
             return Err(error);
         }
         crash::point("create.recorded");
-        let durable_disks: Vec<_> = started
-            .iter()
-            .filter(|started| !started.record.ephemeral)
-            .map(|started| disk_path(home, &started.record))
-            .collect();
-        if !durable_disks.is_empty() {
-            // The reply need not wait for the sync, which matters only if the host itself goes down.
-            let store = self.store.clone();
-            tokio::task::spawn_blocking(move || {
-                durable_disks
-                    .iter()
-                    .flat_map(|disk| disk.ancestors().take(3))
-                    .for_each(|path| drop(files::sync(path)));
-                store.sync()
-            });
+        for Started { record, .. } in started.iter().filter(|started| !started.record.ephemeral) {
+            let _ = self.new_disks.send(disk_path(home, record));
         }
         let origin = if source.is_some() { Origin::Fork } else { Origin::Template };
         let register = |(Started { record, live, egress, hooks }, allocation)| {

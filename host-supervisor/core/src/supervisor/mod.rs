@@ -8,10 +8,12 @@ mod fork;
 mod gc;
 mod launch;
 mod metrics;
+pub mod new_disks;
 mod recover;
 mod registry;
 mod snapshots;
 mod timeline;
+mod warm_pool;
 
 pub use self::create::CreateRequest;
 pub use self::fork::{ForkOptions, ForkRequest, ForkSource, MAX_FORKS};

@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use airlock_common::config::Config;
@@ -12,9 +13,10 @@ use airlock_common::ids::{self, Named};
 use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
 use airlock_egress::{Egress, Gateway};
-use tokio::sync::{RwLock, RwLockReadGuard};
+use tokio::sync::{RwLock, RwLockReadGuard, mpsc};
 use tokio::task::JoinSet;
 
+use super::new_disks;
 use crate::account::{self, Ledger, Requests};
 use crate::disk_guard::DiskGuard;
 use crate::history::History;
@@ -43,6 +45,7 @@ pub struct Supervisor {
     pub(super) snapshots: Arc<Snapshots>,
     pub(super) templates: Templates,
     pub(super) pool: Arc<Pool>,
+    pub(super) new_disks: mpsc::UnboundedSender<PathBuf>,
     pub(super) storage: Option<Arc<dyn RemoteStorage>>,
     /// This host's name in its cluster.
     pub(super) node: Option<String>,
@@ -115,6 +118,7 @@ impl Supervisor {
             secrets: Secrets::load(&home, store.clone(), gateway.clone(), &ledger)?,
             templates: Templates::new(build_vms, store.clone(), storage.clone()),
             pool: Arc::new(Pool::new(home.clone(), gateway.clone(), monitor.clone())),
+            new_disks: new_disks::start(store.clone()),
             node: remote.map(|remote| remote.node),
             registry: Mutex::default(),
             work: RwLock::default(),
@@ -136,6 +140,7 @@ impl Supervisor {
         supervisor.recover().await?;
         tokio::spawn(supervisor.history.clone().maintain());
         tokio::spawn(supervisor.pool.clone().maintain());
+        tokio::spawn(supervisor.clone().keep_templates_warm());
         Ok(supervisor)
     }
 

@@ -113,6 +113,10 @@ impl Templates {
         self.tagging.lock(&format!("{owner} {}", name.split(':').next().unwrap_or(name)), || {}).await
     }
 
+    pub(crate) fn find(&self, owner: &str, name: &str) -> Option<TemplateRecord> {
+        self.catalog.find(owner, name)
+    }
+
     /// Returns the owner's templates and the built-in ones, by name.
     pub fn list(&self, owner: &str) -> Result<Vec<TemplateRecord>> {
         Ok(self.catalog.visible_to(owner))

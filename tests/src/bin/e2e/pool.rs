@@ -12,6 +12,7 @@ pub fn tests() -> Vec<Test> {
         test!(pooled_sandboxes_are_new_and_their_own).short(),
         test!(a_bad_spare_costs_no_error),
         test!(the_pool_follows_demand_under_its_cap_and_shrinks_to_nothing),
+        test!(a_template_that_the_config_keeps_warm_serves_the_first_create),
     ]
 }
 
@@ -53,6 +54,7 @@ fn a_bad_spare_costs_no_error() {
     drop(Sandbox::create_in(&home, ""));
     for harm in [Signal::KILL, Signal::STOP] {
         home.await_spares(1);
+        eventually("the last sandbox's end", || home.vmm_pids().len() == 1);
         signal(home.vmm_pids()[0], harm);
         assert_eq!(Sandbox::create_in(&home, "").sh("echo hi"), "hi");
     }
@@ -76,4 +78,22 @@ fn the_pool_follows_demand_under_its_cap_and_shrinks_to_nothing() {
     home.configure("[pool]\nidle = '1s'");
     eventually("an empty pool", || home.entries("spares").is_empty());
     home.assert_no_orphans("with the pool idle");
+}
+
+fn a_template_that_the_config_keeps_warm_serves_the_first_create() {
+    let home = Home::fresh();
+    home.configure("[pool]\nidle = '1s'\nwarm = { base = 3, mistyped = 1 }");
+    home.await_spares(3);
+    assert_eq!(home.airlock("run -- echo hi").ok(), "hi");
+    assert_eq!(home.hits_and_misses(), [1, 0]);
+    let log = std::fs::read_to_string(home.path().join("supervisor.log")).unwrap();
+    assert!(
+        log.lines().any(|line| line.contains("warm can't be kept") && line.contains("mistyped")),
+        "{log}"
+    );
+
+    home.airlock("gc").ok();
+    home.await_spares(3);
+    home.configure("[pool]");
+    home.await_spares(0);
 }
