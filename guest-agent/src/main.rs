@@ -9,6 +9,7 @@ mod device;
 mod disk;
 mod environment;
 mod files;
+mod heap;
 mod helpers;
 mod identity;
 mod image_init;
@@ -19,6 +20,7 @@ mod link;
 mod net;
 mod process;
 mod quiesce;
+mod reclaim;
 mod reply_cache;
 mod restart;
 mod runtime;
@@ -55,6 +57,7 @@ fn main() -> ExitCode {
 }
 
 fn serve(guest: init::Guest) -> anyhow::Result<()> {
+    heap::keep_buffers();
     init::load_drivers(guest)?;
     let transport = guest.transport();
     if std::env::var_os(airlock_protocol::STEP_PARAMETER).is_some() {

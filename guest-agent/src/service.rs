@@ -27,7 +27,7 @@ use crate::reply_cache::ReplyCache;
 use crate::restart::Services;
 use crate::trace::Tracer;
 use crate::trust::TrustFiles;
-use crate::{disk, files, image_init, stats, tunnel};
+use crate::{disk, files, image_init, reclaim, stats, tunnel};
 
 #[derive(Clone)]
 pub struct Agent(Arc<Inner>);
@@ -143,6 +143,10 @@ impl Agent {
             request::Kind::GrowDisk(bytes) => {
                 let agent = self.clone();
                 crate::blocking::run(move || disk::grow(&agent.0.disk, bytes)).await.map(|()| None)
+            }
+            request::Kind::Reclaim(_) => {
+                reclaim::start(self.0.disk.try_clone().describe("reclaiming memory")?);
+                Ok(None)
             }
             request::Kind::BeginStep(_) | request::Kind::StopStep(_) | request::Kind::EndStep(_) => {
                 Err(Failure::new(Kind::Invalid, "this VM is not a build's"))

@@ -121,6 +121,8 @@ pub struct Limits {
     pub disk_operations: u32,
     pub network_rate: Bytes,
     pub hang_after: Time,
+    /// A guest that has rested this long gives back its caches.
+    pub reclaim_after: Time,
     /// A folder of cgroup v2 that has been delegated to the supervisor's user.
     pub cgroup: Option<PathBuf>,
 }
@@ -135,6 +137,7 @@ impl Default for Limits {
             disk_operations: 20_000,
             network_rate: Bytes(0),
             hang_after: Time(Duration::from_secs(60)),
+            reclaim_after: Time(Duration::from_secs(60)),
             cgroup: None,
         }
     }

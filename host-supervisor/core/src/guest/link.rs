@@ -20,6 +20,7 @@ use tokio::time::{Instant, timeout};
 use tonic::{Response, Status};
 
 use super::clock::ClockSetting;
+use super::rest::Rest;
 use super::samples::{Meter, Series};
 use crate::history::Recorder;
 
@@ -40,6 +41,7 @@ pub struct Guest {
     link: watch::Sender<Option<Link>>,
     gate: watch::Sender<Gate>,
     clock: std::sync::Mutex<ClockSetting>,
+    pub(super) rest: std::sync::Mutex<Rest>,
     /// This is set once the guest is a sandbox's, and its jobs are no longer the supervisor's own.
     pub(super) recorder: OnceLock<Arc<Recorder>>,
     /// This is set if the answers to pings are to be kept.
@@ -110,6 +112,7 @@ impl Guest {
             link: watch::Sender::new(None),
             gate: watch::Sender::new(Gate::Open),
             clock: ClockSetting::now().into(),
+            rest: Default::default(),
             recorder: OnceLock::new(),
             sampling: OnceLock::new(),
         }
@@ -230,8 +233,8 @@ impl Guest {
         Ok(())
     }
 
-    /// Succeeds if the agent answers at all, and says whether its clock needs setting.
-    pub async fn ping(&self, deadline: Duration) -> Result<bool> {
+    /// Succeeds if the agent answers at all, and says whether its clock needs setting. Also returns its CPU time.
+    pub async fn ping(&self, deadline: Duration) -> Result<(bool, Duration)> {
         let asked = units::since_epoch();
         let stats = self.stats(deadline).await?;
         if let Some((meter, series)) = self.sampling.get().filter(|_| stats != Stats::default())
@@ -239,7 +242,16 @@ impl Guest {
         {
             series.push(sample);
         }
-        Ok(lock(&self.clock).is_stale(stats.unix_nanos, asked..=units::since_epoch()))
+        let has_wrong_clock = lock(&self.clock).is_stale(stats.unix_nanos, asked..=units::since_epoch());
+        Ok((has_wrong_clock, Duration::from_micros(stats.cpu_micros)))
+    }
+
+    /// Asks the guest for its caches, if it has rested for long enough. An old agent refuses, and keeps them.
+    pub(crate) async fn reclaim_if_rested(&self, cpu_time: Duration, held_bytes: u64, after: Duration) {
+        if lock(&self.rest).is_reclaim_due(std::time::Instant::now(), cpu_time, held_bytes, after) {
+            let request = Request { id: ids::new(), kind: Some(request::Kind::Reclaim(Empty {})) };
+            let _ = timeout(DIAL_DEADLINE, self.call(request)).await;
+        }
     }
 
     /// Any other answer gives zeros.

@@ -7,6 +7,7 @@ mod hostile_agent_tests;
 mod link;
 mod position;
 mod relay;
+mod rest;
 mod samples;
 
 pub(crate) use self::follower::Follower;

@@ -46,6 +46,7 @@ pub async fn relay(
     mut requests: impl Stream<Item = ToJob> + Unpin,
     events: Events,
 ) {
+    lock(&guest.rest).interrupt();
     let tracked = Mutex::new(guest.recorder.get().and_then(|recorder| recorder.track(&open)));
     let relay = Relay { position: Mutex::new(Position::new(open)), tracked, events, done: Notify::new() };
     let relaying = async {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use airlock_common::config::Config;
 use airlock_common::error::Result;
 use airlock_common::home::Home;
+use airlock_common::procfs;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -79,10 +80,17 @@ impl Pings {
                 if !guest.is_hung() {
                     sleep_until(self.next_ping).await;
                 }
-                let deadline = Config::load(home).unwrap_or_default().limits.hang_after.0;
+                let limits = Config::load(home).unwrap_or_default().limits;
+                let deadline = limits.hang_after.0;
                 let deadline = if vm.has_halted().is_some() { deadline.min(PING_INTERVAL) } else { deadline };
                 let guest = guest.clone();
-                self.under_way.spawn(async move { guest.ping(deadline).await });
+                let pid = vm.pid();
+                self.under_way.spawn(async move {
+                    let (has_wrong_clock, cpu_time) = guest.ping(deadline).await?;
+                    let held_bytes = procfs::private_memory(pid).unwrap_or(0);
+                    guest.reclaim_if_rested(cpu_time, held_bytes, limits.reclaim_after.0).await;
+                    Ok(has_wrong_clock)
+                });
                 self.next_retry = Instant::now() + RETRY_WRITES_INTERVAL;
             }
             // The disk may have been full for too short a time for the guard to see it.

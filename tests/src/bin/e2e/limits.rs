@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use airlock_tests::network::Network;
-use airlock_tests::{Cmd, Home, Sandbox, block_on, eventually, private_kib};
+use airlock_tests::{Cmd, Counter, Home, Sandbox, block_on, eventually, private_kib};
 
 use crate::{Test, test};
 
@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
             .skip_if(!has_cgroups(), "needs cgroups that it may write")
             .short(),
         test!(the_disk_rate_is_bounded),
+        test!(a_resting_guest_gives_its_cache_back_and_keeps_its_files),
         test!(overload_is_refused_with_a_hint),
         test!(a_key_is_held_to_its_quota),
         test!(a_greedy_sandbox_leaves_its_neighbour_working),
@@ -65,6 +66,21 @@ fn the_disk_rate_is_bounded() {
     sandbox.sh("dd if=/dev/zero of=/file bs=128K count=48 oflag=direct");
     // Only a lower bound, which no slow host can break.
     assert!(start.elapsed() > Duration::from_secs(4));
+}
+
+fn a_resting_guest_gives_its_cache_back_and_keeps_its_files() {
+    let home = Home::fresh();
+    let sandbox = Sandbox::create_in(&home, "");
+    let counter = Counter::start(&sandbox);
+    let vmm = sandbox.vmm_pid();
+    let crc = sandbox.write_file("/big", 150).ok();
+    let grown_kib = private_kib(vmm);
+    home.configure("limits.reclaim_after = '5s'");
+    eventually("less memory", || private_kib(vmm) < grown_kib - (120 << 10));
+    let [child] = sandbox.fork();
+    for sandbox in [&sandbox, &child] {
+        assert_eq!((sandbox.file_crc("/big"), counter.add(sandbox, 1)), (crc.clone(), 1));
+    }
 }
 
 fn overload_is_refused_with_a_hint() {
