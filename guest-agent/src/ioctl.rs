@@ -165,7 +165,8 @@ pub fn bring_up(interface: &str) -> io::Result<()> {
 }
 
 pub fn create_tun(device: impl AsFd, interface: &str) -> io::Result<()> {
-    let mut request = ifreq(interface, IfreqValue { ifru_flags: (libc::IFF_TUN | libc::IFF_NO_PI) as i16 });
+    let flags = libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
+    let mut request = ifreq(interface, IfreqValue { ifru_flags: flags as i16 });
     // SAFETY: the kernel uses only the name and the flags, and both are set.
     unsafe { raw::tunsetiff(device.as_fd().as_raw_fd(), &mut request) }?;
     Ok(())

@@ -9,7 +9,8 @@ use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv4Repr, TcpControl, TcpPacket, Tcp
 
 /// The net link uses this vsock port.
 pub const PORT: u32 = 2;
-pub const MTU: usize = 32 << 10;
+/// A packet and its length fill one frame of a serial link.
+pub const MTU: usize = crate::serial::MAX_PAYLOAD - 2;
 /// Both addresses are in 198.18.0.0/15, which is reserved for benchmarks, so no real host has one.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 pub const GUEST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
@@ -31,6 +32,21 @@ pub fn take_packet(wire: &mut BytesMut) -> Option<BytesMut> {
     (wire.len() >= 2 + len).then(|| {
         wire.advance(2);
         wire.split_to(len)
+    })
+}
+
+/// Splits whole packets into runs that each fit one frame of a serial link, so that the agent need not join any.
+pub fn runs(mut wire: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let mut end = 0;
+        while let Some(len) = wire.get(end..)?.first_chunk() {
+            let next = end + 2 + usize::from(u16::from_be_bytes(*len));
+            if end > 0 && next > crate::serial::MAX_PAYLOAD {
+                break;
+            }
+            end = next;
+        }
+        wire.split_off(..end).filter(|run| !run.is_empty())
     })
 }
 
@@ -120,4 +136,11 @@ fn packets_come_off_only_whole() {
     assert_eq!(take_packet(&mut wire), None);
     wire.unsplit(last);
     assert_eq!(take_packet(&mut wire).unwrap(), &b"de"[..]);
+}
+
+#[test]
+fn runs_end_between_packets() {
+    let mut wire = BytesMut::new();
+    [3, 4, MTU, 40_000, 40_000, 1].into_iter().for_each(|len| put_packet(&mut wire, len, |_| ()));
+    assert_eq!(Vec::from_iter(runs(&wire).map(<[u8]>::len)), [11, MTU + 2, 40_002, 40_005]);
 }

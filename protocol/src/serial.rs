@@ -5,14 +5,14 @@
 //! of what it has read. The host's data travels in frames (length, payload, end mark), so that a frame
 //! cut short can't be completed by the next hello. The guest's data needs no frames.
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
 
 const MAGIC: &[u8; 16] = b"AIRLOCK-NEW-LINK";
 const HELLO_LEN: usize = MAGIC.len() + 32;
 const HEADER_LEN: usize = 4;
 /// A hello is ASCII, so none of its bytes can be mistaken for this.
 const END_MARK: u8 = 0xff;
-const MAX_PAYLOAD: usize = 64 << 10;
+pub const MAX_PAYLOAD: usize = 64 << 10;
 
 pub type Hello = [u8; HELLO_LEN];
 
@@ -38,7 +38,7 @@ pub fn encode(data: &[u8], wire: &mut BytesMut) -> usize {
 pub enum Received {
     /// The old link has ended, and a new one begins once this is echoed.
     Hello(Hello),
-    Data(Bytes),
+    Data(BytesMut),
 }
 
 /// Finds hellos and frames in the bytes that the agent reads from the port.
@@ -50,6 +50,13 @@ pub struct Decoder {
 }
 
 impl Decoder {
+    /// Returns how much of the frame that has begun is still to come. Reading little more than that keeps each frame
+    /// in a buffer of its own, so that it need not be moved.
+    pub fn missing(&self) -> usize {
+        let len = self.wire.first_chunk().map_or(0, |len| u32::from_le_bytes(*len) as usize);
+        (HEADER_LEN + len.min(MAX_PAYLOAD) + 1).saturating_sub(self.wire.len())
+    }
+
     pub fn decode(&mut self) -> Option<Received> {
         if let Some(&hello) = self.wire.last_chunk::<HELLO_LEN>().filter(|tail| tail.starts_with(MAGIC)) {
             self.wire.clear();
@@ -59,8 +66,10 @@ impl Decoder {
         if self.in_sync {
             let len = u32::from_le_bytes(*self.wire.first_chunk()?) as usize;
             if len <= MAX_PAYLOAD && *self.wire.get(HEADER_LEN + len)? == END_MARK {
-                let frame = self.wire.split_to(HEADER_LEN + len + 1).freeze();
-                return Some(Received::Data(frame.slice(HEADER_LEN..HEADER_LEN + len)));
+                self.wire.advance(HEADER_LEN);
+                let frame = self.wire.split_to(len);
+                self.wire.advance(1);
+                return Some(Received::Data(frame));
             }
             self.in_sync = false;
         }

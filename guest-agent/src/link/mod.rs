@@ -1,12 +1,15 @@
 //! Accepts the links that the host opens.
 
+mod io;
+mod pages;
 mod serial;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener};
+
+pub use self::io::Io;
 
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -15,9 +18,6 @@ pub enum Transport {
     Vsock,
     Serial,
 }
-
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// Passes each new link to `on_link`. vsock listens on `port`, and serial on the port called `name`.
 pub async fn accept(

@@ -1,7 +1,7 @@
 //! Accepts links on a virtio-serial port. Only a new hello ends one: the port's disconnect notification
 //! travels separately from the data, and can arrive after the next link has begun.
 
-use std::io::{self, IoSliceMut};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -9,22 +9,17 @@ use std::task::{Context, Poll, ready};
 
 use airlock_protocol::serial::{Decoder, Received};
 use anyhow::Result;
-use bytes::Bytes;
+use bytes::{Buf, Bytes, BytesMut};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::stat::Mode;
-use nix::sys::uio::readv;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::sync::mpsc;
 
-/// The driver returns at most one page for each buffer of a read.
-const PAGE_SIZE: usize = 4096;
-/// A vectored read takes several pages in one system call.
-const PAGES_PER_READ: usize = 16;
-
-type Pages = [[u8; PAGE_SIZE]; PAGES_PER_READ];
+use super::io::Io;
+use super::pages::{self, PAGE_SIZE};
 
 struct Port {
     device: OwnedFd,
@@ -46,10 +41,11 @@ impl Port {
         Ok(Self { readable: watch(EpollFlags::EPOLLIN)?, writable: watch(EpollFlags::EPOLLOUT)?, device })
     }
 
-    async fn read(&self, pages: &mut Pages) -> io::Result<usize> {
+    async fn read(&self, decoder: &mut Decoder) -> io::Result<usize> {
         loop {
             let mut guard = self.readable.readable().await?;
-            match readv(&self.device, &mut pages.each_mut().map(|page| IoSliceMut::new(page))) {
+            let missing = decoder.missing();
+            match pages::read(&self.device, &mut decoder.wire, missing) {
                 Ok(0) | Err(Errno::EAGAIN) => guard.clear_ready(),
                 result => return Ok(result?),
             }
@@ -74,11 +70,9 @@ impl Port {
 pub async fn accept_links(name: &str, mut on_link: impl FnMut(Link)) -> Result<()> {
     let port = Arc::new(Port::open(name)?);
     let mut decoder = Decoder::default();
-    let mut pages = Box::new([[0; PAGE_SIZE]; PAGES_PER_READ]);
     let mut current_link = None;
     loop {
-        let len = port.read(&mut pages).await?;
-        decoder.wire.extend_from_slice(&pages.as_flattened()[..len]);
+        port.read(&mut decoder).await?;
         while let Some(received) = decoder.decode() {
             match received {
                 Received::Hello(hello) => {
@@ -88,7 +82,7 @@ pub async fn accept_links(name: &str, mut on_link: impl FnMut(Link)) -> Result<(
                         port: port.clone(),
                         echo: Bytes::copy_from_slice(&hello),
                         frames,
-                        frame: Bytes::new(),
+                        frame: BytesMut::new(),
                     });
                 }
                 Received::Data(frame) => {
@@ -106,8 +100,8 @@ pub struct Link {
     port: Arc<Port>,
     /// The rest of the hello's echo must be sent before any data.
     echo: Bytes,
-    frames: mpsc::Receiver<Bytes>,
-    frame: Bytes,
+    frames: mpsc::Receiver<BytesMut>,
+    frame: BytesMut,
 }
 
 impl Link {
@@ -121,6 +115,23 @@ impl Link {
         }
         Poll::Ready(Ok(()))
     }
+
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_echo(cx))?;
+        while self.frame.is_empty() {
+            self.frame = ready!(self.frames.poll_recv(cx)).ok_or(io::ErrorKind::ConnectionReset)?;
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Io for Link {
+    fn poll_append(&mut self, cx: &mut Context<'_>, wire: &mut BytesMut) -> Poll<io::Result<usize>> {
+        ready!(self.poll_frame(cx))?;
+        let len = self.frame.len();
+        wire.unsplit(std::mem::take(&mut self.frame));
+        Poll::Ready(Ok(len))
+    }
 }
 
 impl AsyncRead for Link {
@@ -129,12 +140,10 @@ impl AsyncRead for Link {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(self.poll_echo(cx))?;
-        while self.frame.is_empty() {
-            self.frame = ready!(self.frames.poll_recv(cx)).ok_or(io::ErrorKind::ConnectionReset)?;
-        }
+        ready!(self.poll_frame(cx))?;
         let len = self.frame.len().min(buf.remaining());
-        buf.put_slice(&self.frame.split_to(len));
+        buf.put_slice(&self.frame[..len]);
+        self.frame.advance(len);
         Poll::Ready(Ok(()))
     }
 }

@@ -1,22 +1,26 @@
 //! Forwards packets between the guest's only interface, a TUN device, and the host's gateway.
 
 mod connections;
+mod offload;
 
 use std::cell::RefCell;
-use std::io;
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
+use std::pin::Pin;
 
 use airlock_protocol::net::{self, GUEST, MTU, StackId};
 use anyhow::{Context, Result};
-use bytes::BytesMut;
+use bytes::{Buf, BytesMut};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
+use tokio::io::{AsyncReadExt, AsyncWrite, Interest};
 use tokio::sync::mpsc;
 
 use self::connections::Connections;
+use self::offload::HEADER_LEN;
 use crate::ioctl;
 use crate::link::{self, Transport};
 
@@ -70,43 +74,42 @@ impl Tun {
         let mut stack = StackId::default();
         link.read_exact(&mut stack).await?;
         let resets = self.connections.borrow_mut().switch_stack(stack);
-        resets.iter().for_each(|reset| self.deliver(reset));
-        let (from_host, to_host) = tokio::io::split(link);
+        resets.into_iter().for_each(|mut reset| self.deliver(&mut reset));
+        let link = RefCell::new(link);
         tokio::select! {
-            ended = self.receive(from_host) => ended,
-            ended = self.send(to_host) => ended,
+            ended = self.receive(&link) => ended,
+            ended = self.send(&link) => ended,
         }
     }
 
     /// The write fails only if root has taken the device down, and then the packet should be lost.
-    fn deliver(&self, packet: &[u8]) {
-        let _ = nix::unistd::write(self.device.get_ref(), packet);
+    fn deliver(&self, packet: &mut [u8]) {
+        let header = offload::skip_checksum(packet);
+        let _ = nix::sys::uio::writev(self.device.get_ref(), &[IoSlice::new(&header), IoSlice::new(packet)]);
     }
 
-    async fn receive(&self, mut link: impl AsyncRead + Unpin) -> io::Result<()> {
+    async fn receive(&self, link: &RefCell<Box<dyn link::Io>>) -> io::Result<()> {
         let mut wire = BytesMut::new();
-        loop {
-            wire.reserve(BATCH_SIZE);
-            if link.read_buf(&mut wire).await? == 0 {
-                return Ok(());
-            }
-            while let Some(packet) = net::take_packet(&mut wire) {
+        while poll_fn(|cx| link.borrow_mut().poll_append(cx, &mut wire)).await? > 0 {
+            while let Some(mut packet) = net::take_packet(&mut wire) {
                 self.connections.borrow_mut().track_received(&packet);
-                self.deliver(&packet);
+                self.deliver(&mut packet);
             }
         }
+        Ok(())
     }
 
-    async fn send(&self, mut link: impl AsyncWrite + Unpin) -> io::Result<()> {
+    async fn send(&self, link: &RefCell<Box<dyn link::Io>>) -> io::Result<()> {
         let mut wire = BytesMut::new();
-        let mut packet = vec![0; u16::MAX.into()];
+        let mut buffer = vec![0; HEADER_LEN + usize::from(u16::MAX)];
         loop {
             let mut ready = self.device.readable().await?;
             while wire.len() < BATCH_SIZE {
-                match nix::unistd::read(self.device.get_ref(), &mut packet[..]) {
+                match nix::unistd::read(self.device.get_ref(), &mut buffer[..]) {
                     Ok(len) => {
-                        self.connections.borrow_mut().track_sent(&packet[..len]);
-                        net::put_packet(&mut wire, len, |out| out.copy_from_slice(&packet[..len]));
+                        let packet = buffer.get(HEADER_LEN..len).unwrap_or_default();
+                        self.connections.borrow_mut().track_sent(packet);
+                        net::put_packet(&mut wire, packet.len(), |out| out.copy_from_slice(packet));
                     }
                     Err(Errno::EAGAIN) => {
                         ready.clear_ready();
@@ -116,7 +119,12 @@ impl Tun {
                     Err(_) => return std::future::pending().await,
                 }
             }
-            link.write_all_buf(&mut wire).await?;
+            while !wire.is_empty() {
+                match poll_fn(|cx| Pin::new(&mut *link.borrow_mut()).poll_write(cx, &wire)).await? {
+                    0 => return Ok(()),
+                    len => wire.advance(len),
+                }
+            }
         }
     }
 }

@@ -115,7 +115,9 @@ async fn send(stack: &Stack, mut link: impl AsyncWrite + Unpin) -> io::Result<()
     let mut buffer = BytesMut::new();
     loop {
         stack.outbox.take(&mut buffer).await;
-        link.write_all(&buffer).await?;
+        for run in net::runs(&buffer) {
+            link.write_all(run).await?;
+        }
         link.flush().await?;
         buffer.clear();
     }
