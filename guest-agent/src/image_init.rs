@@ -67,7 +67,7 @@ pub async fn set_variables(runner: &Arc<Runner>, variables: &Variables) {
     let argv =
         ["systemctl", "set-environment", "--"].map(Vec::from).into_iter().chain(assignments(variables));
     let command = Command { argv: argv.collect(), timeout_ms: SYSTEMCTL_TIMEOUT_MS, ..Command::default() };
-    let _ = runner.run(&Job::new("", None), command).await;
+    let _ = runner.run(&Job::new("", None, airlock_protocol::WINDOW), command).await;
 }
 
 fn assignments(variables: &Variables) -> impl Iterator<Item = Vec<u8>> {

@@ -13,13 +13,13 @@ use airlock_protocol::guest::{
 };
 use airlock_protocol::{Describe, INIT_JOB};
 use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::environment::{EnvironmentFiles, Variables};
 use crate::identity::IdentityFiles;
 use crate::init::System;
 use crate::job::attach::{self, Session};
+use crate::job::stream::{Events, Requests};
 use crate::job::{Job, Jobs, Pipe};
 use crate::process::{self, Runner};
 use crate::quiesce::Quiescer;
@@ -27,7 +27,7 @@ use crate::reply_cache::ReplyCache;
 use crate::restart::Services;
 use crate::trace::Tracer;
 use crate::trust::TrustFiles;
-use crate::{disk, files, image_init, reclaim, stats, tunnel};
+use crate::{disk, files, image_init, reclaim, server, stats, tunnel};
 
 #[derive(Clone)]
 pub struct Agent(Arc<Inner>);
@@ -78,7 +78,7 @@ impl Agent {
     fn open(&self, mut open: Open) -> Result<Session, Failure> {
         let job = match (self.0.jobs.get(&open.job), open.work.take()) {
             (Err(_), Some(work)) => {
-                let job = self.0.jobs.insert(&open.job, &work)?;
+                let job = self.0.jobs.insert(&open.job, &work, open.window)?;
                 // This thread attaches before that task can run, so no early output is dropped.
                 tokio::spawn(self.clone().run_job(job.clone(), work.kind));
                 job
@@ -202,7 +202,7 @@ impl Agent {
         }
         for (id, command) in self.0.services.stored().await {
             let work = Work { kind: Some(work::Kind::Service(command)) };
-            if let Ok(job) = self.0.jobs.insert(&id, &work) {
+            if let Ok(job) = self.0.jobs.insert(&id, &work, 0) {
                 job.mark_started(0);
                 tokio::spawn(self.clone().run_job(job, work.kind));
             }
@@ -213,7 +213,7 @@ impl Agent {
     /// If the init fails, commands run without it, so that the sandbox's files can still be reached.
     async fn start_init(&self, variables: Variables) -> Result<(), Failure> {
         let shown = Command { argv: vec![b"(the image's init)".into()], ..Command::default() };
-        let job = self.0.jobs.insert(INIT_JOB, &Work { kind: Some(work::Kind::Command(shown)) })?;
+        let job = self.0.jobs.insert(INIT_JOB, &Work { kind: Some(work::Kind::Command(shown)) }, 0)?;
         let agent = self.clone();
         let running = job.clone();
         tokio::spawn(async move {
@@ -229,9 +229,27 @@ fn respond(result: Result<(), Failure>) -> Result<Response<Reply>, Status> {
     Ok(Response::new(result.map(|()| None).into()))
 }
 
+impl server::Service for Agent {
+    async fn open_stream(&self, mut requests: Requests) -> Result<Events, Status> {
+        let Some(ToJob { message: Some(to_job::Message::Open(open)) }) = requests.next().await else {
+            return Err(Status::invalid_argument("the first message must be an Open"));
+        };
+        let (events, queue) = mpsc::channel(4);
+        let agent = self.clone();
+        let session = self.open(open);
+        tokio::spawn(async move {
+            match session {
+                Ok(session) => session.serve(&agent.0.jobs, requests, events).await,
+                Err(failure) => attach::reject(&events, failure).await,
+            }
+        });
+        Ok(Events::new(queue))
+    }
+}
+
 #[tonic::async_trait]
 impl Guest for Agent {
-    type AttachStream = ReceiverStream<Result<FromJob, Status>>;
+    type AttachStream = tokio_stream::Empty<Result<FromJob, Status>>;
 
     async fn wake(&self, request: Request<WakeRequest>) -> Result<Response<Reply>, Status> {
         let agent = self.clone();
@@ -253,24 +271,8 @@ impl Guest for Agent {
         respond(self.0.quiescer.quiesce().await)
     }
 
-    async fn attach(
-        &self,
-        request: Request<Streaming<ToJob>>,
-    ) -> Result<Response<Self::AttachStream>, Status> {
-        let mut requests = request.into_inner();
-        let Some(ToJob { message: Some(to_job::Message::Open(open)) }) = requests.message().await? else {
-            return Err(Status::invalid_argument("the first message must be an Open"));
-        };
-        let (events, stream) = mpsc::channel(4);
-        let agent = self.clone();
-        let session = self.open(open);
-        tokio::spawn(async move {
-            match session {
-                Ok(session) => session.serve(&agent.0.jobs, requests, events).await,
-                Err(failure) => attach::reject(&events, failure).await,
-            }
-        });
-        Ok(Response::new(ReceiverStream::new(stream)))
+    async fn attach(&self, _: Request<Streaming<ToJob>>) -> Result<Response<Self::AttachStream>, Status> {
+        Err(Status::internal("`open_stream` serves this route"))
     }
 
     async fn call(&self, request: Request<guest::Request>) -> Result<Response<Reply>, Status> {

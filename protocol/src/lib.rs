@@ -58,6 +58,8 @@ pub const OLD_DISK: &str =
 
 /// The agent keeps this much of a job's output, and this much input may be unacknowledged.
 pub const WINDOW: usize = 1 << 20;
+/// A transfer may ask for this much instead, and then takes fewer turns of the guest's threads.
+pub const MAX_WINDOW: usize = 4 << 20;
 /// One `Input` or `Output` carries at most this much data.
 pub const CHUNK: usize = 256 << 10;
 /// The largest value that `RUN --mount=type=secret` takes, as in Docker.
@@ -66,6 +68,11 @@ pub const MAX_BUILD_SECRET: usize = 500 << 10;
 pub const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// HTTP/2's stream window is large enough that a full [`WINDOW`] never waits on it.
 pub const STREAM_WINDOW: u32 = 2 * WINDOW as u32;
+
+/// Reads the `window` of an `Open` or an `Opened`.
+pub fn window(stated: u32) -> usize {
+    (stated as usize).clamp(WINDOW, MAX_WINDOW)
+}
 
 impl From<guest::to_job::Message> for guest::ToJob {
     fn from(message: guest::to_job::Message) -> Self {

@@ -3,6 +3,7 @@
 mod bulk;
 pub mod changes;
 mod details;
+mod direct;
 pub mod layer;
 mod metadata;
 pub mod ops;

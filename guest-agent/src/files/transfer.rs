@@ -2,12 +2,12 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use airlock_protocol::archive::{self, Origin};
-use airlock_protocol::guest::file_work::{Kind, Range};
+use airlock_protocol::guest::file_work::Kind;
 use airlock_protocol::guest::{Failure, WorkspaceWork, failure};
 use airlock_protocol::{CHUNK, Describe};
 use nix::fcntl::OFlag;
@@ -16,7 +16,7 @@ use prost::Message;
 use super::metadata::file_info;
 use super::user::ResolvedPath;
 use super::write::{self, open_nonblocking, sync, sync_tree};
-use super::{details, put, watch, workspace};
+use super::{bulk, details, put, watch, workspace};
 use crate::job::Pipe;
 
 pub fn run(resolved: &ResolvedPath, work: Kind, mut pipe: Pipe) -> Result<(), Failure> {
@@ -26,7 +26,9 @@ pub fn run(resolved: &ResolvedPath, work: Kind, mut pipe: Pipe) -> Result<(), Fa
         pipe.job.mark_started(0);
     }
     match work {
-        Kind::Read(range) => read(path, range, &mut pipe).describe(format_args!("reading {shown}")),
+        Kind::Read(range) => open_nonblocking(path, OFlag::O_RDONLY)
+            .and_then(|file| bulk::send(file, range, &mut pipe))
+            .describe(format_args!("reading {shown}")),
         Kind::Write(_) => write::replace(path, &[], &mut pipe)
             .and_then(|()| sync(path))
             .describe(format_args!("writing {shown}")),
@@ -55,24 +57,6 @@ pub fn run(resolved: &ResolvedPath, work: Kind, mut pipe: Pipe) -> Result<(), Fa
             watch::watch(path, options.recursive, pipe).describe(format_args!("watching {shown}"))
         }
     }
-}
-
-fn read(path: &Path, range: Range, pipe: &mut Pipe) -> io::Result<()> {
-    let mut file = open_nonblocking(path, OFlag::O_RDONLY)?;
-    if range.offset > 0 {
-        file.seek(SeekFrom::Start(range.offset))?;
-    }
-    let mut remaining = range.length.unwrap_or(u64::MAX);
-    while remaining > 0 {
-        let mut data = Vec::with_capacity(remaining.min(CHUNK as u64) as usize);
-        if rustix::io::read(&file, rustix::buffer::spare_capacity(&mut data))? == 0 {
-            break;
-        }
-        remaining -= data.len() as u64;
-        data.shrink_to_fit();
-        pipe.send(data.into())?;
-    }
-    Ok(())
 }
 
 fn list(path: &Path, pipe: Pipe) -> io::Result<()> {

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use airlock_protocol::guest::{Done, Empty, Failure, FromJob, Open, Opened, ToJob, from_job, to_job};
+use airlock_protocol::guest::{Done, Empty, Failure, Open, Opened, from_job, to_job};
 use tokio::sync::mpsc;
-use tonic::{Status, Streaming};
 
 use super::handle::Job;
 use super::state::State;
+use super::stream::{Event, Requests};
 use super::table::Jobs;
 
 /// After a dropped link, an attachment holds its unacknowledged output for this long.
 const REATTACH_TIMEOUT_SECS: u32 = 120;
 
-pub type Events = mpsc::Sender<Result<FromJob, Status>>;
+pub type Events = mpsc::Sender<Event>;
 
 /// A session is one attachment on one link. It tracks what has been sent there.
 pub struct Session {
@@ -45,7 +45,7 @@ impl Session {
         })
     }
 
-    pub async fn serve(mut self, jobs: &Jobs, mut requests: Streaming<ToJob>, events: Events) {
+    pub async fn serve(mut self, jobs: &Jobs, mut requests: Requests, events: Events) {
         let job = self.job.clone();
         let attachment = self.attachment.clone();
         let generation = self.generation;
@@ -55,7 +55,7 @@ impl Session {
             () = self.send(&events) => false,
         };
         if !detached {
-            let _ = events.try_send(Err(Status::unavailable("the attachment has moved to another link")));
+            let _ = events.try_send(Err("the attachment has moved to another link"));
             drop((requests, events));
             let mut changes = job.state.subscribe();
             // The wait is in one-second steps, so a clock jump after a snapshot uses up only one.
@@ -101,12 +101,13 @@ impl Session {
                 return Some(from_job::Message::Opened(Opened {
                     pid,
                     terminal,
+                    window: state.window as u32,
                     input_ended: state.input_ended,
                     ..opened
                 }));
             }
             let input_end = state.attachments.get(&self.attachment)?.input_end;
-            if input_end > self.input_acked && state.has_input_room() {
+            if input_end >= self.input_acked + state.min_input_ack() && state.has_input_room() {
                 self.input_acked = input_end;
                 return Some(from_job::Message::InputAck(input_end));
             }
@@ -125,8 +126,8 @@ impl Session {
 }
 
 /// Returns true if the host sent `leave`, and false if the link dropped.
-async fn receive(job: &Job, attachment: &str, requests: &mut Streaming<ToJob>) -> bool {
-    while let Ok(Some(request)) = requests.message().await {
+async fn receive(job: &Job, attachment: &str, requests: &mut Requests) -> bool {
+    while let Some(request) = requests.next().await {
         match request.message {
             Some(to_job::Message::Input(input)) => {
                 job.state.send_modify(|state| state.accept_input(attachment, input))

@@ -28,8 +28,13 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(id: &str, process: Option<ProcessInfo>) -> Self {
-        Self { id: id.into(), process, control: Mutex::default(), state: watch::Sender::new(State::new()) }
+    pub fn new(id: &str, process: Option<ProcessInfo>, window: usize) -> Self {
+        Self {
+            id: id.into(),
+            process,
+            control: Mutex::default(),
+            state: watch::Sender::new(State::new(window)),
+        }
     }
 
     pub fn set_control(&self, control: Weak<dyn ProcessControl>) {
@@ -38,6 +43,10 @@ impl Job {
 
     pub fn control(&self) -> Option<Arc<dyn ProcessControl>> {
         self.control.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.upgrade()
+    }
+
+    pub fn window(&self) -> usize {
+        self.state.borrow().window
     }
 
     pub fn has_started(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use airlock_protocol::CHUNK;
 use airlock_protocol::guest::Output;
 use bytes::{Buf, Bytes};
 
@@ -60,14 +61,14 @@ impl OutputLog {
         }
     }
 
-    /// Returns the bytes from `offset` to the end of their chunk.
+    /// Returns the bytes from `offset` to the end of their chunk, or as many as one message takes.
     pub fn read(&self, offset: u64) -> Option<Output> {
         let chunk =
             &self.chunks[self.chunks.partition_point(|chunk| chunk.offset <= offset).checked_sub(1)?];
         let skip = (offset - chunk.offset) as usize;
         (skip < chunk.data.len()).then(|| Output {
             offset,
-            data: chunk.data.slice(skip..),
+            data: chunk.data.slice(skip..chunk.data.len().min(skip + CHUNK)),
             stderr: chunk.stderr,
         })
     }

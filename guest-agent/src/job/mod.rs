@@ -42,7 +42,7 @@
 //! A process keeps running without attachments, and its output stays readable for a while after it exits.
 //! Any other job is cancelled with its last attachment.
 //!
-//! `state` and `log` hold these rules, without I/O. `attach` speaks them on one link, `table` finds jobs
+//! `state` and `log` hold these rules, without I/O. `attach` speaks them on one link, in the frames of `stream`. `table` finds jobs
 //! by id, and workers use `handle` and `pipe`. docs/guest-protocol.md has the wire format and the limits.
 
 pub mod attach;
@@ -50,6 +50,7 @@ mod handle;
 mod log;
 mod pipe;
 mod state;
+pub mod stream;
 mod table;
 
 pub use self::handle::{Job, ProcessControl};

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use airlock_protocol::WINDOW;
 use airlock_protocol::guest::failure::Kind;
 use airlock_protocol::guest::{Done, Failure, Input, Open, Opened};
+use airlock_protocol::{CHUNK, WINDOW};
 use bytes::Bytes;
 
 use super::log::OutputLog;
@@ -23,6 +23,7 @@ pub struct Attachment {
 }
 
 pub struct State {
+    pub window: usize,
     pub log: OutputLog,
     pub attachments: HashMap<String, Attachment>,
     /// No reader has acknowledged output from this offset on. Observers don't count.
@@ -38,9 +39,10 @@ pub struct State {
 }
 
 impl State {
-    pub fn new() -> Self {
+    pub fn new(window: usize) -> Self {
         Self {
-            log: OutputLog::new(WINDOW),
+            window,
+            log: OutputLog::new(window),
             attachments: HashMap::new(),
             first_unread: 0,
             input: VecDeque::new(),
@@ -106,14 +108,20 @@ impl State {
         attachment.input_end += new.len() as u64;
         if !new.is_empty() && !self.input_ended {
             self.queued_bytes += new.len();
-            self.input.push_back(new);
+            // A few bytes must not keep the link's whole read buffer in memory.
+            self.input.push_back(if new.len() < CHUNK / 8 { Bytes::copy_from_slice(&new) } else { new });
         }
         self.input_ended |= input.end;
     }
 
     /// Input is not acknowledged while the queue is full, which puts backpressure on writers.
     pub fn has_input_room(&self) -> bool {
-        self.queued_bytes < WINDOW
+        self.queued_bytes < self.window
+    }
+
+    /// Each acknowledgement costs the guest a write to the link, so a transfer gets few.
+    pub fn min_input_ack(&self) -> u64 {
+        if self.window > WINDOW { self.window as u64 / 4 } else { 1 }
     }
 
     pub fn has_input(&self) -> bool {
@@ -144,7 +152,7 @@ mod tests {
 
     #[test]
     fn resent_input_is_queued_once() {
-        let mut state = State::new();
+        let mut state = State::new(WINDOW);
         state.attach(&open("a")).unwrap();
         for (offset, data) in [(0, "abc"), (0, "abc"), (1, "bcde"), (9, "gap")] {
             state.accept_input("a", Input { offset, data: data.into(), end: false });
@@ -154,7 +162,7 @@ mod tests {
 
     #[test]
     fn a_reader_holds_output_back_and_a_late_one_learns_what_was_dropped() {
-        let mut state = State::new();
+        let mut state = State::new(WINDOW);
         state.attach(&open("a")).unwrap();
         state.log.push(false, vec![0; WINDOW].into());
         assert!(!state.has_room(1));

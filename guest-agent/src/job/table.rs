@@ -3,13 +3,16 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use airlock_protocol::WINDOW;
 use airlock_protocol::guest::failure::Kind;
-use airlock_protocol::guest::{Command, Done, Failure, ProcessInfo, ProcessList, Work, work};
+use airlock_protocol::guest::{Command, Done, Failure, ProcessInfo, ProcessList, Work, file_work, work};
 use tokio::sync::Notify;
 
 use super::handle::Job;
 
 pub const MAX_LIVE_JOBS: usize = 1024;
+/// More would not fit the memory that the workload leaves the agent.
+const MAX_WIDE_WINDOWS: usize = 2;
 /// An ended process stays readable until either of these limits evicts it.
 const MAX_ENDED_JOBS: usize = 256;
 const MAX_ENDED_BYTES: u64 = 8 << 20;
@@ -32,6 +35,13 @@ fn initial_info(id: &str, command: &Command) -> ProcessInfo {
         note: if command.note.len() > MAX_NOTE_LEN { Vec::new() } else { command.note.clone() },
         ..ProcessInfo::default()
     }
+}
+
+/// Nobody waits for the answer to a part of a transfer's input.
+fn is_transfer(work: &Work) -> bool {
+    use file_work::Kind::{Pack, Read, Unpack, Write};
+    let Some(work::Kind::File(file)) = &work.kind else { return false };
+    matches!(file.kind, Some(Read(_) | Write(_) | Pack(_) | Unpack(_)))
 }
 
 fn current_info(job: &Job) -> Option<ProcessInfo> {
@@ -76,7 +86,7 @@ impl Jobs {
         job.ok_or_else(|| Failure::new(Kind::NotFound, format!("no process {id:?}; `airlock ps` lists them")))
     }
 
-    pub fn insert(&self, id: &str, work: &Work) -> Result<Arc<Job>, Failure> {
+    pub fn insert(&self, id: &str, work: &Work, asked_window: u32) -> Result<Arc<Job>, Failure> {
         let mut table = self.table();
         if table.by_id.len() - table.ended.len() >= MAX_LIVE_JOBS {
             let message =
@@ -89,7 +99,13 @@ impl Jobs {
             }
             _ => None,
         };
-        let job = Arc::new(Job::new(id, process));
+        let wide_jobs = || table.by_id.values().filter(|job| job.window() > WINDOW).count();
+        let window = if is_transfer(work) && wide_jobs() < MAX_WIDE_WINDOWS {
+            airlock_protocol::window(asked_window)
+        } else {
+            WINDOW
+        };
+        let job = Arc::new(Job::new(id, process, window));
         table.by_id.insert(id.into(), job.clone());
         Ok(job)
     }

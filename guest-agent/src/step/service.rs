@@ -8,9 +8,10 @@ use airlock_protocol::guest::{self, Failure, QuiesceRequest, Reply, ToJob, WakeR
 use tonic::{Request, Response, Status, Streaming};
 
 use super::session::{Machine, Session, StepAgent};
+use crate::job::stream::{Events, Requests};
 use crate::reply_cache::ReplyCache;
 use crate::service::Agent;
-use crate::{blocking, init};
+use crate::{blocking, init, server};
 
 pub struct StepService {
     machine: Arc<Machine>,
@@ -58,6 +59,12 @@ fn apply(
     };
     *lock(slot) = Some(session);
     Ok(None)
+}
+
+impl server::Service for StepService {
+    async fn open_stream(&self, requests: Requests) -> Result<Events, Status> {
+        self.forward(|agent| async move { agent.open_stream(requests).await }).await
+    }
 }
 
 #[tonic::async_trait]

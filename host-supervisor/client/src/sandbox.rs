@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use airlock_common::error::{Result, from_failure, from_status};
 use airlock_common::job::{self, Job};
+use airlock_protocol::MAX_WINDOW;
 use airlock_protocol::guest::{Open, Request, reply, request, to_job, work};
 use airlock_protocol::host;
 use tokio_stream::StreamExt;
@@ -91,7 +92,7 @@ impl Sandbox {
     }
 
     pub async fn start(&self, work: work::Kind) -> Result<Job> {
-        self.open(job::open_request(work)).await
+        self.open(Open { window: MAX_WINDOW as u32, ..job::open_request(work) }).await
     }
 
     pub fn call(&self, kind: request::Kind) -> BoxedCall<'_, Option<reply::Kind>> {

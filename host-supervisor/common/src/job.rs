@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use airlock_protocol::guest::{self, Empty, FromJob, Open, Opened, Output, ToJob, from_job, to_job};
-use airlock_protocol::{CHUNK, WINDOW};
+use airlock_protocol::{CHUNK, WINDOW, window};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -15,8 +15,8 @@ use crate::ids;
 /// The window bounds the bytes in a queue of a job's events. It is long so that a client that has stopped
 /// reading does not also stop the relay from reconnecting.
 pub const EVENT_QUEUE: usize = 16_384;
-/// Output is acknowledged when this much has been read, or when no more has come for a moment.
-const ACK_BYTES: u64 = WINDOW as u64 / 4;
+/// Output is acknowledged when this part of the window has been read, or when no more has come for a moment.
+const ACK_DIVISOR: u64 = 4;
 const ACK_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug)]
@@ -97,9 +97,11 @@ impl Job {
         let (input_acks, acked) = watch::channel(0);
         tokio::spawn(demultiplex(stream, event_sender, input_acks));
 
-        let input = Some(Input { requests: requests.clone(), acked, sent: 0 });
-        let mut job = Self { opened: Opened::default(), input, requests, events, delivered: 0, acked: 0 };
+        let mut job =
+            Self { opened: Opened::default(), input: None, requests, events, delivered: 0, acked: 0 };
         let from_job::Message::Opened(opened) = job.receive().await? else { return Err(unexpected()) };
+        let window = window(opened.window) as u64;
+        job.input = Some(Input { requests: job.requests.clone(), acked, sent: 0, window });
         job.opened = opened;
         job.delivered = opened.offset;
         job.acked = opened.offset;
@@ -115,7 +117,7 @@ impl Job {
 
     /// Asking for more is what marks the output so far as read. It is safe to cancel.
     pub async fn next(&mut self) -> Result<Item> {
-        if self.delivered - self.acked >= ACK_BYTES {
+        if self.delivered - self.acked >= window(self.opened.window) as u64 / ACK_DIVISOR {
             self.ack();
         }
         let message = loop {
@@ -234,6 +236,7 @@ pub struct Input {
     requests: Requests,
     acked: watch::Receiver<u64>,
     sent: u64,
+    window: u64,
 }
 
 impl Input {
@@ -248,7 +251,7 @@ impl Input {
             let data = data.split_to(data.len().min(CHUNK));
             let end = self.sent + data.len() as u64;
             let open = self.acked.has_changed().is_ok()
-                && self.acked.wait_for(|&acked| end - acked <= WINDOW as u64).await.is_ok();
+                && self.acked.wait_for(|&acked| end - acked <= self.window).await.is_ok();
             if !open {
                 return Err(error!(Refused, "the process has ended, or can't be reached"));
             }
@@ -258,7 +261,7 @@ impl Input {
         Ok(())
     }
 
-    /// Waits until the guest has all that was written.
+    /// Waits until the guest has all that was written. A job with a wider window than the usual may never say so.
     #[doc(hidden)]
     pub async fn flush(&mut self) -> Result<()> {
         let sent = self.sent;

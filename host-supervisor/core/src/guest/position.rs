@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use airlock_common::error::{Error, Result, error};
 use airlock_protocol::guest::{Empty, Input, Open, from_job, to_job};
-use airlock_protocol::{CHUNK, WINDOW};
+use airlock_protocol::{CHUNK, window};
 use bytes::Bytes;
 
 pub fn protocol_error(what: &str) -> Error {
@@ -17,6 +17,8 @@ pub struct Position {
     open: Open,
     /// The offset of the next output, once the guest has said where it begins.
     pub output: Option<u64>,
+    /// The guest has granted this, and the client asked for no less.
+    window: u32,
     output_acked: u64,
     output_ended: bool,
     unacked_input: VecDeque<Input>,
@@ -59,11 +61,11 @@ impl Position {
                 let end = self.input + input.data.len() as u64;
                 if input.offset != self.input
                     || input.data.len() > CHUNK
-                    || end - self.input_acked > WINDOW as u64
+                    || end - self.input_acked > window(self.window) as u64
                 {
                     return Err(error!(
                         Invalid,
-                        "input must come in order, 256 KiB at most at a time, with at most 1 MiB unacknowledged"
+                        "input must come in order, 256 KiB at most at a time, with at most one window unacknowledged"
                     ));
                 }
                 self.input = end;
@@ -89,6 +91,8 @@ impl Position {
             from_job::Message::Opened(opened) => {
                 let first = self.output.is_none();
                 if first {
+                    opened.window = opened.window.min(self.open.window);
+                    self.window = opened.window;
                     self.output = Some(opened.offset);
                     self.output_acked = opened.offset;
                 }
@@ -100,7 +104,7 @@ impl Position {
                     .checked_add(output.data.len() as u64)
                     .filter(|_| self.output == Some(output.offset));
                 let end = end.ok_or_else(|| protocol_error("output out of order"))?;
-                if end - self.output_acked > WINDOW as u64 {
+                if end - self.output_acked > window(self.window) as u64 {
                     return Err(protocol_error("more output than the window allows"));
                 }
                 self.output = Some(end);
@@ -134,6 +138,7 @@ impl Position {
 #[cfg(test)]
 mod tests {
     use airlock_protocol::guest::{Opened, Output, Work};
+    use airlock_protocol::{MAX_WINDOW, WINDOW};
 
     use super::*;
 
@@ -164,6 +169,21 @@ mod tests {
             position.handshake(),
             [to_job::Message::Open(resumed), input(2, "cd"), to_job::Message::Ack(4)]
         );
+    }
+
+    #[test]
+    fn a_window_is_wider_only_if_both_ends_want_it() {
+        for (asked, granted, max) in
+            [(0, u32::MAX, WINDOW), (u32::MAX, 0, WINDOW), (u32::MAX, u32::MAX, MAX_WINDOW)]
+        {
+            let mut position = Position::new(Open { window: asked, ..Open::default() });
+            position
+                .guest_sent(from_job::Message::Opened(Opened { window: granted, ..Opened::default() }))
+                .unwrap();
+            assert!(
+                position.guest_sent(output(0, max)).is_ok() && position.guest_sent(output(max, 1)).is_err()
+            );
+        }
     }
 
     #[test]

@@ -49,16 +49,18 @@ fn empty_files_and_odd_names_round_trip() {
 fn ranges_are_read() {
     use std::ops::Bound::{Excluded, Included, Unbounded};
     let sandbox = Sandbox::create("");
-    let data = noise(1, 3_000_000);
+    let data = noise(1, 13_000_000);
     block_on(async {
         let files = sandbox.client().await.files();
         files.upload("/file", &mut &data[..]).await.unwrap();
         for (range, wanted) in [
+            // The file is large and not cached, so these two begin with direct reads.
+            ((Included(8192), Excluded(9_000_001)), &data[8192..9_000_001]),
             ((Unbounded, Unbounded), &data[..]),
             ((Included(5), Included(9)), &data[5..10]),
             ((Included(7), Excluded(7)), &[]),
-            ((Included(2_999_990), Excluded(4_000_000)), &data[2_999_990..]),
-            ((Included(4_000_000), Unbounded), &[]),
+            ((Included(12_999_990), Excluded(14_000_000)), &data[12_999_990..]),
+            ((Included(14_000_000), Unbounded), &[]),
         ] {
             let mut read = Vec::new();
             let len = files.download("/file", range, &mut read).await.unwrap();
