@@ -22,7 +22,7 @@ use airlock_common::units::{self, MIB};
 pub use self::backend::{Record, RecordStore, Row};
 pub(crate) use self::reloads::Reloads;
 use self::sizes::Sizes;
-use self::sqlite::Sqlite;
+pub use self::sqlite::Sqlite;
 use crate::account::{Allocation, Ledger, Meter, Requests, Resource};
 use crate::records::SandboxRecord;
 

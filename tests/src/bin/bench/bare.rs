@@ -3,17 +3,16 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use airlock_protocol::channel::Channel;
 use airlock_protocol::guest::guest_client::GuestClient;
 use airlock_protocol::guest::{Command, Open, ToJob, Work, from_job, to_job, work};
 use airlock_protocol::{CONTROL_PORT, handshake};
-use airlock_tests::{Cmd, Folder, Home, Running, Sandbox, on_firecracker};
+use airlock_tests::{Cmd, DEADLINE, Folder, Home, Running, Sandbox, on_firecracker};
 use http_body_util::Full;
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
-use tokio::runtime::Runtime;
 use tokio_stream::StreamExt;
 
 use crate::report::timed;
@@ -22,12 +21,11 @@ pub struct Bare {
     /// Has the snapshot's files, and its image's.
     files: Folder,
     qemu_arguments: Vec<String>,
-    pub runtime: Runtime,
 }
 
 pub struct Vm {
     pub process: Running,
-    pub folder: Folder,
+    _folder: Folder,
 }
 
 /// A sandbox's own arguments, with paths in place of the descriptors that it was handed.
@@ -55,15 +53,22 @@ fn with_paths(vmm: u32) -> Vec<String> {
 }
 
 /// By way of its folder's descriptor, since the path may be too long for an address.
-pub async fn connect(folder: &Folder, name: &str) -> UnixStream {
-    let folder = fs::File::open(folder.join("")).unwrap();
+pub fn connect_blocking(folder: &Path, name: &str) -> std::os::unix::net::UnixStream {
+    let folder = fs::File::open(folder).unwrap();
     let path = format!("/proc/self/fd/{}/{name}", std::os::fd::AsRawFd::as_raw_fd(&folder));
+    let start = Instant::now();
     loop {
-        match UnixStream::connect(&path).await {
+        match std::os::unix::net::UnixStream::connect(&path) {
             Ok(socket) => return socket,
+            Err(error) if start.elapsed() > DEADLINE => panic!("{name}: {error}"),
             Err(_) => std::thread::sleep(Duration::from_micros(500)),
         }
     }
+}
+
+pub fn connect(folder: &Folder, name: &str) -> UnixStream {
+    let socket = connect_blocking(&folder.join(""), name);
+    socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket)).unwrap()
 }
 
 impl Bare {
@@ -79,7 +84,7 @@ impl Bare {
             )
             .ok();
         symlink(only("images").join("root.erofs"), files.join("image")).unwrap();
-        Self { files, qemu_arguments: with_paths(sandbox.vmm_pid()), runtime: crate::driver::runtime() }
+        Self { files, qemu_arguments: with_paths(sandbox.vmm_pid()) }
     }
 
     /// A new folder with all that a VM needs.
@@ -98,7 +103,11 @@ impl Bare {
 
     /// The disk's copy is not counted.
     pub fn restore_and_exec(&self) -> (Duration, Vm) {
-        let folder = self.folder();
+        self.restore_and_exec_in(self.folder())
+    }
+
+    pub fn restore_and_exec_in(&self, folder: Folder) -> (Duration, Vm) {
+        let runtime = crate::driver::runtime();
         let restore = async {
             let (process, agent) = if on_firecracker() {
                 let process =
@@ -107,7 +116,7 @@ impl Bare {
                 (
                     process,
                     Channel::over(
-                        handshake::vsock(connect(&folder, "vsock.sock").await, CONTROL_PORT).await.unwrap(),
+                        handshake::vsock(connect(&folder, "vsock.sock"), CONTROL_PORT).await.unwrap(),
                     )
                     .await,
                 )
@@ -117,23 +126,21 @@ impl Bare {
                 process.stdin = None;
                 (
                     process,
-                    Channel::over(
-                        handshake::serial(connect(&folder, "control.sock").await, 1).await.unwrap(),
-                    )
-                    .await,
+                    Channel::over(handshake::serial(connect(&folder, "control.sock"), 1).await.unwrap())
+                        .await,
                 )
             };
             run(&agent.unwrap(), &["true"]).await;
             process
         };
-        let (time, process) = timed(|| self.runtime.block_on(restore));
-        (time, Vm { process, folder })
+        let (time, process) = timed(|| runtime.block_on(restore));
+        (time, Vm { process, _folder: folder })
     }
 }
 
 async fn load(folder: &Folder) {
     let body = r#"{"snapshot_path": "state", "mem_backend": {"backend_type": "File", "backend_path": "memory"}, "resume_vm": true}"#;
-    let socket = TokioIo::new(connect(folder, "api.sock").await);
+    let socket = TokioIo::new(connect(folder, "api.sock"));
     let (mut api, connection) = hyper::client::conn::http1::handshake(socket).await.unwrap();
     tokio::spawn(connection);
     let request = hyper::Request::put("/snapshot/load").body(Full::<bytes::Bytes>::from(body)).unwrap();

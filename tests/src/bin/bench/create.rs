@@ -1,15 +1,17 @@
 //! Creates: beside a cold boot, from the pool, and beside a VMM that nothing supervises.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use airlock_tests::{Home, Sandbox};
+use airlock_tests::{Cmd, Home, Sandbox, on_firecracker};
 
 use crate::bare::Bare;
 use crate::driver::Driver;
-use crate::report::{at_most, figure, skipped, timed, times};
+use crate::report::{at_least, at_most, figure, samples, skipped, timed, times};
 use crate::{cpus, is_native, rounds};
 
 const SPACE_MS: f64 = 60.0;
+/// Each client makes this many in one turn.
+const SUSTAINED_CREATES: usize = 10;
 
 pub fn beside_a_cold_boot() {
     let home = Home::fresh();
@@ -58,35 +60,61 @@ pub fn from_the_pool() {
         skipped("the comparison with SPACE's 60 ms", "it needs KVM");
     }
     driver.remove(&running);
-    sustain(&home, "with the pool drained");
-    home.configure("");
-    home.await_spares(0);
-    sustain(&home, "with no pool");
 }
 
-/// As many clients as CPUs create, exec and remove without a rest.
-fn sustain(home: &Home, how: &str) {
-    let before = home.hits_and_misses();
+/// As many clients as CPUs each do `work` for each of their inputs, without a rest. Returns the rate.
+fn sustain<T: Send>(inputs: impl Fn() -> T, work: impl Fn(T) + Sync) -> f64 {
+    let inputs: Vec<T> = (0..cpus()).map(|_| inputs()).collect();
     let start = Instant::now();
-    std::thread::scope(|scope| {
-        for _ in 0..cpus() {
-            scope.spawn(|| {
-                let driver = Driver::new(home);
-                while start.elapsed() < Duration::from_secs(15) {
-                    driver.create_and_exec();
-                }
-            });
-        }
-    });
-    let seconds = start.elapsed().as_secs_f64();
-    let after = home.hits_and_misses();
-    let [hits, misses] = [0, 1].map(|at| (after[at] - before[at]) as f64);
-    figure(
-        &format!("creates, each with an exec and a removal, {how}"),
-        "a second",
-        (hits + misses) / seconds,
-    );
-    figure(&format!("hit rate, {how}"), "%", 100.0 * hits / (hits + misses));
+    std::thread::scope(|scope| inputs.into_iter().for_each(|input| drop(scope.spawn(|| work(input)))));
+    (cpus() * SUSTAINED_CREATES) as f64 / start.elapsed().as_secs_f64()
+}
+
+pub fn sustained() {
+    let unpooled = Home::fresh();
+    let pooled = Home::pooled();
+    let bare = Bare::like_a_sandbox_of(&unpooled);
+    let create = |home: &Home| {
+        let work = |driver: Driver| (0..SUSTAINED_CREATES).for_each(|_| _ = driver.create_and_exec());
+        let rate = sustain(|| Driver::new(home), work);
+        // This drains the pool, and leaves no work for the next turn.
+        home.airlock("gc").ok();
+        rate
+    };
+    let restore = || {
+        let folders = || Vec::from_iter((0..SUSTAINED_CREATES).map(|_| bare.folder()));
+        sustain(folders, |folders| {
+            folders.into_iter().for_each(|folder| drop(bare.restore_and_exec_in(folder)))
+        })
+    };
+    pooled.airlock("run -- true").ok();
+    pooled.airlock("gc").ok();
+    let rounds = [(); 5].map(|()| [create(&pooled), restore(), create(&unpooled)]);
+    let measures = [
+        "creates, execs and removals, with the pool drained",
+        "the bare VMM's restores, execs and ends",
+        "creates, execs and removals, with no pool",
+    ];
+    let [drained, floor, _] = [0, 1, 2].map(|at| samples(measures[at], "/s", rounds.map(|round| round[at])));
+    let [hits, misses] = pooled.hits_and_misses();
+    figure("hit rate, with the pool drained", "%", 100.0 * hits as f64 / (hits + misses) as f64);
+    at_least("creates with the pool drained, to the bare VMM's", drained / floor, 0.9);
+}
+
+/// What all creates share must not keep a large host from 500 a second.
+pub fn parts() {
+    let program = std::env::current_exe().unwrap().with_file_name("bench-parts");
+    if on_firecracker() || !program.exists() {
+        return skipped("the parts of a create", "they run under `scripts/bench`");
+    }
+    let home = Home::fresh();
+    home.configure("limits.memory = '1T'\n[quota.default]\nsandboxes = 1000\nmemory = '1T'\ndisk = '10T'");
+    home.airlock("run -- true").ok();
+    home.airlock("shutdown").ok();
+    for line in Cmd::new(program).arg(home.path()).ok().lines() {
+        let (part, rate) = line.split_once('\t').unwrap();
+        at_least(&format!("{part}, a second"), rate.parse().unwrap(), 500.0);
+    }
 }
 
 pub fn beside_the_bare_vmm() {

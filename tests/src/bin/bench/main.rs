@@ -2,29 +2,40 @@
 
 mod bare;
 mod create;
+mod density;
 mod driver;
 mod gateway;
 mod images;
 mod microsandbox;
+mod monitor;
+mod peer_guest;
 mod peers;
+mod project;
 mod report;
 mod scale;
 mod snapshots;
 mod storage;
+mod turns;
 mod workspace;
+
+use std::process::ExitCode;
 
 use airlock_tests::{Home, backend, on_firecracker};
 
-const BENCHMARKS: [(&str, fn()); 19] = [
+const BENCHMARKS: [(&str, fn()); 23] = [
     ("create-cold", create::beside_a_cold_boot),
     ("create-pool", create::from_the_pool),
     ("create-restore", create::beside_the_bare_vmm),
+    ("create-sustained", create::sustained),
+    ("create-parts", create::parts),
     ("microsandbox", microsandbox::bench),
     ("peers", peers::bench),
+    ("project", project::bench),
     ("gateway", gateway::bench),
     ("gateway-share", gateway::share),
     ("forks", scale::forks),
     ("idle", scale::idle),
+    ("density", density::bench),
     ("images-300mb", images::small),
     ("images-3gb", images::large),
     ("images-steps", images::steps),
@@ -37,23 +48,27 @@ const BENCHMARKS: [(&str, fn()); 19] = [
     ("workspace", workspace::bench),
 ];
 
-fn main() {
+fn main() -> ExitCode {
     let (flags, wanted): (Vec<String>, _) = std::env::args().skip(1).partition(|word| word == "--json");
     report::WANTS_JSON.store(!flags.is_empty(), std::sync::atomic::Ordering::Relaxed);
     if let Some(unknown) =
         wanted.iter().find(|wanted| !BENCHMARKS.iter().any(|(name, _)| picks(wanted, name)))
     {
         eprintln!("no benchmark {unknown:?}; there are {:?}", BENCHMARKS.map(|(name, _)| name));
-        std::process::exit(2);
+        return ExitCode::from(2);
     }
     let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap();
     let cpu = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": ")).unwrap().1;
     let how = if is_native() { "hardware virtualisation" } else { "emulation" };
     report::line(format_args!("back end: {}, by {how}; host: {} x {cpu}", backend(), cpus()));
+    let mut code = ExitCode::SUCCESS;
     for (name, bench) in BENCHMARKS {
         if wanted.is_empty() || wanted.iter().any(|wanted| picks(wanted, name)) {
             report::heading(name);
-            bench();
+            if std::panic::catch_unwind(bench).is_err() {
+                report::failed(name);
+                code = ExitCode::FAILURE;
+            }
         }
     }
     Home::close_shared();
@@ -61,6 +76,7 @@ fn main() {
         let all = serde_json::json!({"backend": backend(), "by": how, "cpu": cpu, "cpus": cpus(), "rows": report::rows()});
         println!("{all:#}");
     }
+    code
 }
 
 /// `snapshots` picks `snapshots-disk` and its like.

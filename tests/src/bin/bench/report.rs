@@ -75,3 +75,9 @@ pub fn skipped(what: &str, reason: &str) {
     line(format_args!("  SKIPPED {what}: {reason}"));
     keep(json!({"skipped": what, "reason": reason}));
 }
+
+/// The panic's message has gone to stderr.
+pub fn failed(benchmark: &str) {
+    line(format_args!("  FAILED {benchmark}"));
+    keep(json!({"failed": benchmark}));
+}
