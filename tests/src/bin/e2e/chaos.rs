@@ -183,6 +183,8 @@ fn nothing_acknowledged_is_lost_and_nothing_leaks() {
     let home = Home::fresh_in(mount.path()).with_store();
     home.configure("limits.memory = '1T'\n[pool]");
     home.airlock("run -- true").ok();
+    // The history opens its three files only when it is first stored or read.
+    home.airlock("history").ok();
     let before = holdings(&home);
     let start = Instant::now();
     let begun = AtomicUsize::new(0);
