@@ -6,7 +6,8 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::ptr;
 
-/// Says whether the page at `offset` is cached, which only a mapping shows through an overlay. A file that can't be mapped counts as cached.
+/// Says whether the page at `offset` is cached, which only a mapping shows through an overlay. A file that can't be
+/// mapped counts as cached.
 pub fn has_page(file: &File, offset: u64) -> bool {
     let Ok(offset) = offset.try_into() else { return true };
     // SAFETY: this makes a new mapping, which nothing reads.

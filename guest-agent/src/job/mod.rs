@@ -13,8 +13,9 @@
 //! # Output
 //!
 //! Stdout and stderr share one sequence of byte offsets, and the agent keeps the newest
-//! [`WINDOW`](airlock_protocol::WINDOW) bytes. A reader's `ack` says that it has everything before an
-//! offset. The worker blocks rather than overwrite a byte that any attachment has not acknowledged. With
+//! [`WINDOW`](airlock_protocol::WINDOW) bytes, or more for a transfer. A reader's `ack` says that it has
+//! everything before an offset.
+//! The worker blocks rather than overwrite a byte that any attachment has not acknowledged. With
 //! no attachment the oldest bytes are dropped, and `Opened.dropped` tells the next reader how many.
 //! `Done` follows all output.
 //!
@@ -42,8 +43,9 @@
 //! A process keeps running without attachments, and its output stays readable for a while after it exits.
 //! Any other job is cancelled with its last attachment.
 //!
-//! `state` and `log` hold these rules, without I/O. `attach` speaks them on one link, in the frames of `stream`. `table` finds jobs
-//! by id, and workers use `handle` and `pipe`. docs/guest-protocol.md has the wire format and the limits.
+//! `state` and `log` hold these rules, without I/O. `attach` speaks them on one link, in the frames of `stream`.
+//! `table` finds jobs by id, and workers use `handle` and `pipe`. docs/guest-protocol.md has the wire format and the
+//! limits.
 
 pub mod attach;
 mod handle;

@@ -13,7 +13,7 @@ pub fn detach(command: &mut Command) {
     unsafe { command.pre_exec(detach_self) };
 }
 
-/// Does that in a child, before its exec.
+/// A child calls this before its exec, to leave our session and give up our descriptors.
 pub fn detach_self() -> std::io::Result<()> {
     rustix::process::setsid()?;
     // SAFETY: this only marks descriptors. A kernel before 5.11 refuses, and ours are marked already.

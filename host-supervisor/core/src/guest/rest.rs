@@ -6,7 +6,7 @@ use airlock_common::units::MIB;
 
 /// A guest that uses less than this part of one CPU is at rest.
 const CPU_DIVISOR: u32 = 20;
-/// A new guest holds less than this, and its caches are shared with its template's other guests.
+/// A new guest holds about this much on QEMU, and its caches are shared with its template's other guests.
 const FRESH_BYTES: u64 = 32 * MIB;
 const MIN_GROWTH: u64 = 32 * MIB;
 
