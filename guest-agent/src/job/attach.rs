@@ -14,8 +14,6 @@ use super::table::Jobs;
 /// After a dropped link, an attachment holds its unacknowledged output for this long.
 const REATTACH_TIMEOUT_SECS: u32 = 120;
 
-pub type Events = mpsc::Sender<Event>;
-
 /// A session is one attachment on one link. It tracks what has been sent there.
 pub struct Session {
     job: Arc<Job>,
@@ -45,7 +43,7 @@ impl Session {
         })
     }
 
-    pub async fn serve(mut self, jobs: &Jobs, mut requests: Requests, events: Events) {
+    pub async fn serve(mut self, jobs: &Jobs, mut requests: Requests, events: mpsc::Sender<Event>) {
         let job = self.job.clone();
         let attachment = self.attachment.clone();
         let generation = self.generation;
@@ -74,7 +72,7 @@ impl Session {
     }
 
     /// Returns when the link drops, or a newer session takes over the attachment.
-    async fn send(&mut self, events: &Events) {
+    async fn send(&mut self, events: &mpsc::Sender<Event>) {
         let mut changes = self.job.state.subscribe();
         loop {
             let message = {
@@ -142,7 +140,7 @@ async fn receive(job: &Job, attachment: &str, requests: &mut Requests) -> bool {
     false
 }
 
-pub async fn reject(events: &Events, failure: Failure) {
+pub async fn reject(events: &mpsc::Sender<Event>, failure: Failure) {
     let done = Done { failure: Some(failure), exit: None };
     let _ = events.send(Ok(from_job::Message::Done(done).into())).await;
 }

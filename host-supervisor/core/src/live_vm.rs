@@ -123,8 +123,7 @@ impl LiveVm {
 
     /// Whoever is using the guest gets `reason` as an error.
     pub async fn end(self, reason: Error) {
-        self.guest.close(reason);
-        self.destroy().await;
+        self.kill(reason).await.destroy().await;
     }
 
     /// As [`Self::end`], but it leaves the caller to destroy the VM, whose guest runs no more.

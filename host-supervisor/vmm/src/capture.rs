@@ -50,7 +50,7 @@ impl Capture {
     pub fn write_into(self, folder: &Path) -> io::Result<()> {
         fs::write(folder.join(STATE_FILE), &self.state)?;
         checksums::write(&folder.join(STATE_FILE), None)?;
-        if !self.working_set.is_empty() {
+        if self.working_set.iter().any(|&bits| bits != 0) {
             fs::write(folder.join(working_set::FILE), &self.working_set)?;
         }
         let path = folder.join(MEMORY_FILE);

@@ -35,7 +35,7 @@ pub struct Vm {
     console: Console,
     is_awake: watch::Sender<bool>,
     _uid: Option<Uid>,
-    /// This is why the VMM runs without its cgroup's limits, if it does.
+    /// This is why the VMM started without its cgroup's limits, if it did. `doctor` reports it.
     pub(crate) cgroup_error: Option<io::Error>,
     /// This task moves KVM's timer thread into the cgroup, which must not be removed meanwhile.
     timer_move: Option<JoinHandle<()>>,
@@ -143,7 +143,7 @@ impl Vm {
         };
         // A supervisor of the first release may have died before it moved the VMM into its cgroup.
         let created = metadata.cgroup.create(metadata.build.backend, metadata.machine);
-        let cgroup_error = created.and_then(|_| metadata.cgroup.add(&process.pid.to_string())).err();
+        let _ = created.and_then(|_| metadata.cgroup.add(&process.pid.to_string()));
         if metadata.build.backend == Backend::Firecracker {
             metadata.cgroup.add_timer_thread(process.pid);
         }
@@ -156,7 +156,7 @@ impl Vm {
             console,
             is_awake: watch::Sender::new(true),
             _uid,
-            cgroup_error,
+            cgroup_error: None,
             timer_move: None,
         })
     }
@@ -243,11 +243,10 @@ impl Vm {
         let working_set = spawn_blocking(move || working_set::record(uid, pid, &mapped).unwrap_or_default());
         quiesce.await;
         let working_set = working_set.await.unwrap_or_default();
-        let capture = match baseline {
-            None => self.while_alive(firecracker::capture(vm, pid)).await,
-            Some(baseline) => self.while_alive(qemu::capture(vm, pid, baseline?)).await,
-        };
-        Ok(Capture { working_set, ..capture? })
+        match baseline {
+            None => self.while_alive(firecracker::capture(vm, pid, working_set)).await,
+            Some(baseline) => self.while_alive(qemu::capture(vm, pid, baseline?, working_set)).await,
+        }
     }
 
     /// Lets the CPUs run, if they are stopped.

@@ -45,7 +45,7 @@ pub async fn start(vmm: &Vmm, vm: &VmMetadata, launch: &Launch) -> Result<()> {
 /// Each snapshot resets Firecracker's record of dirty pages, so one that is thrown away would corrupt
 /// the next. So the link to the base is removed before asking, and is put back only by a snapshot that
 /// was kept. Without it, all of memory is saved.
-pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
+pub async fn capture(vm: &VmMetadata, pid: u32, working_set: Vec<u8>) -> Result<Capture> {
     static EXACT_HOLES: OnceLock<bool> = OnceLock::new();
     let base = ChecksummedFile::open(&vm.base())
         .ok()
@@ -72,7 +72,7 @@ pub async fn capture(vm: &VmMetadata, pid: u32) -> Result<Capture> {
     let pages = pages.context(reading)?;
     let changed = files::data_ranges(&pages).context(reading)?;
     let memory_bytes = vm.machine.memory_bytes;
-    Ok(Capture { state, pages, changed, freed: Vec::new(), base, memory_bytes, working_set: Vec::new() })
+    Ok(Capture { state, pages, changed, freed: Vec::new(), base, memory_bytes, working_set })
 }
 
 pub async fn resume(vm: &VmMetadata) -> Result<()> {

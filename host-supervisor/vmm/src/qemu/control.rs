@@ -67,7 +67,7 @@ pub fn read_baseline(vm: &VmMetadata) -> Result<Baseline> {
     block_in_place(|| Baseline::read(vm)).context("opening the base memory")
 }
 
-pub async fn capture(vm: &VmMetadata, pid: u32, baseline: Baseline) -> Result<Capture> {
+pub async fn capture(vm: &VmMetadata, pid: u32, baseline: Baseline, working_set: Vec<u8>) -> Result<Capture> {
     let mut qmp = monitor(vm).await?;
     qmp.run(Request::Stop {}).await?;
     airlock_common::crash::point("snapshot.stopped");
@@ -86,7 +86,7 @@ pub async fn capture(vm: &VmMetadata, pid: u32, baseline: Baseline) -> Result<Ca
                 freed,
                 base: Some(baseline.last),
                 memory_bytes: vm.machine.memory_bytes,
-                working_set: Vec::new(),
+                working_set,
             });
         }
     }
