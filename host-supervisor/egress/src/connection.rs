@@ -13,7 +13,9 @@ use crate::prefixed_io::PrefixedIo;
 use crate::questions::ASK_TIMEOUT;
 use crate::session::Session;
 use crate::sniff::sniff;
-use crate::tcp::{IncomingConnection, SOCKET_BYTES, Stream, Traffic};
+use crate::tcp::{
+    IncomingConnection, LARGE_SEND_BUFFER_BYTES, SEND_BUFFER_BYTES, SOCKET_BYTES, Stream, Traffic,
+};
 use crate::upstream::Upstream;
 use crate::{dial, dns, inspect};
 
@@ -50,7 +52,9 @@ pub async fn serve(session: Arc<Session>, incoming: IncomingConnection) {
             .record(Entry::about("connect", &session.destination(incoming.to())).denied(over_quota));
     }
     if (*incoming.to().ip(), incoming.to().port()) == (GATEWAY, dns::PORT) {
-        return incoming.accept(Arc::default(), |stream| dns::serve(session, stream)).await;
+        return incoming
+            .accept(SEND_BUFFER_BYTES, Arc::default(), |stream| dns::serve(session, stream))
+            .await;
     }
     // The guest is answered only after the server has been, so a refusal of either kind fails its connect.
     let (flow, upstream) = match open(&session, session.destination(incoming.to())).await {
@@ -79,7 +83,10 @@ pub async fn serve(session: Arc<Session>, incoming: IncomingConnection) {
         logger.error = error;
         drop(logger);
     };
-    incoming.accept(traffic, relay).await;
+    let large = session.large_buffers.try_acquire().ok();
+    let large = large.filter(|_| memory.grow_if_ample(LARGE_SEND_BUFFER_BYTES - SEND_BUFFER_BYTES));
+    let send_bytes = if large.is_some() { LARGE_SEND_BUFFER_BYTES } else { SEND_BUFFER_BYTES };
+    incoming.accept(send_bytes, traffic, relay).await;
 }
 
 /// Checks a connection and dials its server. An error is the entry to log.

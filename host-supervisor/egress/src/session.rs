@@ -15,6 +15,8 @@ use crate::rate_limit::DnsRateLimiter;
 
 pub const MAX_REQUESTS: usize = 512;
 pub const MAX_BUFFERED_BYTES: usize = 64 << 20;
+/// More connections than this keep a guest busy with small buffers too.
+const MAX_LARGE_BUFFERS: usize = 8;
 
 pub struct Session {
     pub egress: Arc<Egress>,
@@ -24,6 +26,8 @@ pub struct Session {
     pub requests: Arc<Semaphore>,
     /// This bounds the bytes of bodies that are held to be signed.
     pub buffered: Arc<Semaphore>,
+    /// This bounds the connections that have a large send buffer.
+    pub large_buffers: Semaphore,
 }
 
 impl Session {
@@ -35,6 +39,7 @@ impl Session {
             dns_limiter: DnsRateLimiter::default(),
             requests,
             buffered: Arc::new(Semaphore::new(MAX_BUFFERED_BYTES)),
+            large_buffers: Semaphore::new(MAX_LARGE_BUFFERS),
         }
     }
 

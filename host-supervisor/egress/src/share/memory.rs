@@ -40,6 +40,12 @@ impl Reservation {
         Ok(())
     }
 
+    /// Grows for something optional, which must leave three quarters of the quota for what isn't.
+    pub fn grow_if_ample(&mut self, bytes: usize) -> bool {
+        let is_ample = self.total.load(Relaxed) + bytes as u64 <= self.limit.unwrap_or(u64::MAX) / 4;
+        is_ample && self.grow(bytes).is_ok()
+    }
+
     /// Counts something that can't be refused, whatever the limit is.
     pub fn add(&mut self, bytes: usize) {
         self.total.fetch_add(bytes as u64, Relaxed);
@@ -51,4 +57,11 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         self.total.fetch_sub(self.bytes, Relaxed);
     }
+}
+
+#[test]
+fn what_is_optional_takes_at_most_a_quarter_of_the_quota() {
+    let mut reservation = Reservation::new(Arc::default(), Some(100));
+    assert!(reservation.grow_if_ample(25) && !reservation.grow_if_ample(1));
+    assert!(reservation.grow(75).is_ok() && reservation.grow(1).is_err());
 }

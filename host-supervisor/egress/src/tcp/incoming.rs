@@ -51,10 +51,11 @@ impl IncomingConnection {
     /// Accepts the connection, and returns once it is over. If the guest resets it, `serve` is dropped.
     pub async fn accept<F: Future<Output = ()>>(
         mut self,
+        send_bytes: usize,
         traffic: Arc<Traffic>,
         serve: impl FnOnce(Stream) -> F,
     ) {
-        let socket = Socket::from_syn(&self.syn, &self.packet, self.outbox.clone());
+        let socket = Socket::from_syn(&self.syn, &self.packet, self.outbox.clone(), send_bytes);
         lock(&self.sockets).insert(self.key(), Some(socket.clone()));
         let mut serving = pin!(async {
             if let Some(stream) = socket.established(traffic).await {

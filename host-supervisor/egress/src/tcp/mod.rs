@@ -6,4 +6,4 @@ mod socket;
 
 pub use self::incoming::{IncomingConnection, SocketTable};
 pub use self::outbox::Outbox;
-pub use self::socket::{SOCKET_BYTES, Socket, Stream, Traffic};
+pub use self::socket::{LARGE_SEND_BUFFER_BYTES, SEND_BUFFER_BYTES, SOCKET_BYTES, Socket, Stream, Traffic};

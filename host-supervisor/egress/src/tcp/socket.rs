@@ -23,7 +23,9 @@ use tokio::sync::Notify;
 use super::outbox::{Device, Outbox};
 
 const RECEIVE_BUFFER_BYTES: usize = 128 << 10;
-const SEND_BUFFER_BYTES: usize = 256 << 10;
+pub const SEND_BUFFER_BYTES: usize = 256 << 10;
+/// With the smaller buffer, a guest that downloads waits for the gateway a fifth of the time.
+pub const LARGE_SEND_BUFFER_BYTES: usize = 1 << 20;
 pub const SOCKET_BYTES: usize = RECEIVE_BUFFER_BYTES + SEND_BUFFER_BYTES;
 /// More is likely to follow a write this large, and can fill its last packet.
 const BULK_WRITE_BYTES: usize = 16 << 10;
@@ -105,14 +107,14 @@ impl Inner {
 }
 
 impl Socket {
-    pub fn from_syn(syn: &Segment, packet: &[u8], outbox: Arc<Outbox>) -> Arc<Self> {
+    pub fn from_syn(syn: &Segment, packet: &[u8], outbox: Arc<Outbox>, send_bytes: usize) -> Arc<Self> {
         let mut config = Config::new(HardwareAddress::Ip);
         config.random_seed = u64::from_ne_bytes(ids::random());
         let mut interface = Interface::new(config, &mut Device::new(&outbox, None), now());
         interface.update_ip_addrs(|addresses| addresses.extend([IpCidr::new((*syn.to.ip()).into(), 32)]));
         let mut tcp = tcp::Socket::new(
             SocketBuffer::new(vec![0; RECEIVE_BUFFER_BYTES]),
-            SocketBuffer::new(vec![0; SEND_BUFFER_BYTES]),
+            SocketBuffer::new(vec![0; send_bytes]),
         );
         tcp.set_nagle_enabled(false);
         tcp.set_ack_delay(None);
