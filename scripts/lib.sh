@@ -96,7 +96,7 @@ lend_tools() {
 # Runs one of the test programs on Firecracker: here if KVM works, and otherwise inside a QEMU sandbox.
 on_firecracker() {
     have_firecracker || die "the Firecracker lane needs firecracker and jailer (musl builds) on PATH"
-    local program=$1 images=$bin/e2e-work/images work status=0
+    local program=$1 images=$bin/e2e-work/images work wheels status=0
     shift
     mkdir -p "$bin/e2e-work"
     work=$(mktemp -d "$bin/e2e-work/lane.XXXX")
@@ -112,7 +112,9 @@ on_firecracker() {
     echo 'qemu.nested = true' >"$work/outer/config.toml"
     cp -al "$images" "$work/outer/"
     cp -al "$images" "$work/payload/e2e-work/"
-    [[ ! -d $bin/e2e-work/wheels ]] || cp -al "$bin/e2e-work/wheels" "$work/payload/e2e-work/"
+    for wheels in "$bin"/e2e-work/{,bench-}wheels; do
+        [[ ! -d $wheels ]] || cp -al "$wheels" "$work/payload/e2e-work/"
+    done
     [[ $program != bench || ! -d $bin/e2e-work/microsandbox ]] || cp -rH "$bin/e2e-work/microsandbox" "$work/payload/e2e-work/"
     [[ ! ${AIRLOCK_TEST_LANE:-} =~ ^(machine|agents)$ ]] || cp -al "$bin/e2e-work/$AIRLOCK_TEST_LANE" "$work/payload/e2e-work/"
     cp "$bin/airlock" "$bin/$program" "$(command -v firecracker)" "$(command -v jailer)" "$work/payload/"

@@ -29,6 +29,7 @@ mod vm;
 mod working_set;
 
 pub use self::capture::{Capture, MEMORY_FILE, STATE_FILE};
+pub use self::cgroup::Parents as CgroupParents;
 pub use self::doctor::examine;
 pub use self::finding::{Finding, to_message};
 pub use self::firecracker::install::{kept_releases, unused_binaries};

@@ -14,7 +14,7 @@ use airlock_common::{files, ids};
 use airlock_core::account::Ledger;
 use airlock_core::store::{RecordStore, Row, Sqlite, Store};
 use airlock_core::supervisor::new_disks;
-use airlock_vmm::{Backend, Backends, Launch, Machine, Source, StartMode, Vm};
+use airlock_vmm::{Backend, Backends, CgroupParents, Launch, Machine, Source, StartMode, Vm};
 
 const CALLERS: usize = 64;
 const TIME: Duration = Duration::from_secs(3);
@@ -69,10 +69,17 @@ fn main() {
     runtime.block_on(async { disks.chunks(CALLERS).for_each(|batch| new_disks::sync(&store, batch)) });
     println!("syncing new disks, on one thread\t{}", disks.len() as f64 / start.elapsed().as_secs_f64());
 
-    // The VMM is killed as soon as it has been executed, so this is the supervisor's share of a VM's life.
+    let parents = CgroupParents::find(&config.limits);
+    measure("making and removing a cgroup", || {
+        let cgroup = parents.child(&ids::new());
+        cgroup.create(Backend::Qemu, machine).unwrap();
+        cgroup.remove();
+    });
+
+    // No lock is held for most of this, which is QEMU's own start until the kill reaches it.
     let vmm =
         runtime.block_on(Backends::default().get(Backend::Qemu, home, &config, &Progress::silent())).unwrap();
-    measure("starting and ending a process in a cgroup", || {
+    measure("starting and killing a VMM", || {
         let folder = home.scratch().unwrap();
         let disk = folder.path().join("disk");
         File::create(&disk).unwrap();

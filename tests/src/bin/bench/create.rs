@@ -113,7 +113,13 @@ pub fn parts() {
     home.airlock("shutdown").ok();
     for line in Cmd::new(program).arg(home.path()).ok().lines() {
         let (part, rate) = line.split_once('\t').unwrap();
-        at_least(&format!("{part}, a second"), rate.parse().unwrap(), 500.0);
+        let rate = rate.parse().unwrap();
+        // The VMMs' own work grows with the CPUs, and is not shared.
+        if part.ends_with("VMM") {
+            figure(part, "/s", rate);
+        } else {
+            at_least(&format!("{part}, a second"), rate, 500.0);
+        }
     }
 }
 

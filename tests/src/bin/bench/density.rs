@@ -10,7 +10,7 @@ use crate::turns::{in_turns, work};
 
 const WRITE: &str = "dd if=/dev/zero of=/big bs=1M count=300 status=none";
 const REST: Duration = Duration::from_secs(90);
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 21;
 const BALLOON_TIME: Duration = Duration::from_secs(10);
 /// It starts processes, takes and frees memory, and writes and reads files.
 const BUSY: &str = "

@@ -15,9 +15,11 @@ use crate::report::{at_least, at_most, samples, skipped, times};
 use crate::turns::{Work, in_turns, work, work_after};
 
 const SIZE: usize = 32 << 20;
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 11;
 const EXECS: usize = 100;
 const UNCACHE: &str = "dd if=/file iflag=nocache count=0 status=none";
+/// This is `sendfile`, which no program of the image calls.
+const SPLICE: &str = "perl -e '1 while syscall(40, 1, 0, 0, 1 << 20) > 0' </file >/dev/port-raw";
 
 fn exec_by_guest_agent(peer: &PeerGuest) -> impl FnMut() {
     let mut socket = BufReader::new(peer.socket("qga.sock"));
@@ -45,21 +47,22 @@ fn over_the_raw_link(peer: &PeerGuest, script: &str, work: impl FnOnce(&mut Unix
     });
 }
 
-fn transfers<'a>(peer: &'a PeerGuest, data: &'a [u8], fetch: String) -> [Work<'a>; 7] {
+fn transfers<'a>(peer: &'a PeerGuest, data: &'a [u8], fetch: String) -> [Work<'a>; 8] {
     fs::write(peer.folder.join("file"), data).unwrap();
     let send = move |into: &str| {
         let take = format!("dd if=/dev/port-raw iflag=fullblock,count_bytes count={SIZE} {into}");
         over_the_raw_link(peer, &take, |socket| socket.write_all(data).unwrap())
     };
-    let receive = move || {
-        let read = |socket: &mut UnixStream| socket.read_exact(&mut vec![0; SIZE]).unwrap();
-        over_the_raw_link(peer, "dd if=/file of=/dev/port-raw bs=256K", read)
+    let receive_from = move |script: &str| {
+        over_the_raw_link(peer, script, |socket| socket.read_exact(&mut vec![0; SIZE]).unwrap())
     };
+    let receive = move || receive_from("dd if=/file of=/dev/port-raw bs=256K");
     [
         work("the raw link, into the guest", move || send("bs=64K of=/dev/null")),
         work("the raw link, into a synced file", move || send("bs=1M of=/file oflag=direct conv=fsync")),
         work_after("the raw link, out of a file on the disk", || peer.sh(UNCACHE), receive),
         work("the raw link, out of a cached file", receive),
+        work("the raw link, spliced from a cached file", move || receive_from(SPLICE)),
         work("scp in", || peer.ssh("scp", "file 127.0.0.1:/copy").ok()),
         work_after("scp out", || peer.sh(UNCACHE), || peer.ssh("scp", "127.0.0.1:/file file").ok()),
         work("curl through QEMU's user networking", move || peer.sh(&fetch)),
@@ -104,8 +107,20 @@ pub fn bench() {
     let rates = |measure: &str, taken: Vec<Duration>| {
         samples(measure, "MB/s", taken.iter().map(|time| SIZE as f64 / 1e6 / time.as_secs_f64()))
     };
-    let [upload, download, cached, gateway, raw_up, _, raw_down, raw_cached, scp_up, scp_down, user_network] =
-        in_turns(works, ROUNDS, rates)[..]
+    let [
+        upload,
+        download,
+        cached,
+        gateway,
+        raw_up,
+        _,
+        raw_down,
+        raw_cached,
+        _,
+        scp_up,
+        scp_down,
+        user_network,
+    ] = in_turns(works, ROUNDS, rates)[..]
     else {
         return skipped("the peers", "they need QEMU and ssh");
     };

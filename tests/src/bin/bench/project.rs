@@ -1,5 +1,5 @@
 //! Real work: a project goes in, pip installs a package, the project's tests run, and four copies of the machine run
-//! them again. The peer is a bare VM with OpenSSH and QEMU's own network.
+//! them again. The peer is microsandbox on Firecracker, and otherwise a bare VM with OpenSSH and QEMU's own network.
 
 use std::fs;
 use std::time::Duration;
@@ -7,6 +7,7 @@ use std::time::Duration;
 use airlock_tests::network::Network;
 use airlock_tests::{Cmd, Folder, Sandbox, on_firecracker, on_path, work_folder};
 
+use crate::microsandbox::{IMAGE, Microsandbox};
 use crate::peer_guest::PeerGuest;
 use crate::report::{at_most, skipped, timed, times};
 
@@ -71,7 +72,7 @@ fn in_a_sandbox(net: &Network, project: &Folder) -> [Duration; 4] {
 }
 
 /// The peer starts from a snapshot too, in which sshd is up.
-fn in_the_peer(net: &Network, project: &Folder, booted: &PeerGuest) -> [Duration; 4] {
+fn in_the_bare_vm(net: &Network, project: &Folder, booted: &PeerGuest) -> [Duration; 4] {
     let (sent, peer) = timed(|| {
         let peer = booted.restore();
         let archive = project.inside(Cmd::new("tar").words("-C app -c .")).run().stdout;
@@ -93,21 +94,47 @@ fn in_the_peer(net: &Network, project: &Folder, booted: &PeerGuest) -> [Duration
     [sent, installed, tested, forked]
 }
 
-pub fn bench() {
-    if on_firecracker() || on_path("ssh").is_none() {
-        return skipped("the project", "its peer needs QEMU and ssh");
+fn in_microsandbox(net: &Network, project: &Folder, peer: &Microsandbox) -> [Duration; 4] {
+    let create = "create -n source -m 512M -c 1 --pull never --net-rule allow@host --copy app:/work";
+    let sent = timed(|| project.inside(peer.command(create).arg(IMAGE)).ok()).0;
+    let sh =
+        |name: &str, script: &str| drop(peer.command("exec").arg(name).words("-- sh -c").arg(script).ok());
+    let installed = timed(|| sh("source", &install_from(net, "host.microsandbox.internal"))).0;
+    let tested = timed(|| sh("source", TEST)).0;
+    let children: [String; FORKS] = std::array::from_fn(|at| format!("child{at}"));
+    let names = children.join(" ");
+    let (forked, ()) = timed(|| {
+        // Without the flag, it refuses to fork a sandbox that has a network.
+        peer.command("fork source --dangerously-inherit-resources --names").words(&names).ok();
+        at_once(&children, |child| sh(child, TEST));
+    });
+    peer.command("rm -f source").words(&names).ok();
+    [sent, installed, tested, forked]
+}
+
+fn compare(net: &Network, project: &Folder, peer: &str, in_the_peer: impl Fn() -> [Duration; 4]) {
+    let rounds = [(); ROUNDS].map(|()| [in_a_sandbox(net, project), in_the_peer()]);
+    for (at, step) in STEPS.into_iter().enumerate() {
+        let ours = times(step, rounds.map(|round| round[0][at]));
+        let theirs = times(&format!("  in {peer}"), rounds.map(|round| round[1][at]));
+        at_most(&format!("{step}, to the peer"), ours / theirs, 1.0);
     }
+}
+
+pub fn bench() {
     let net = Network::start();
     if publish(&net).is_none() {
         return skipped("the project", "it needs the wheels that scripts/bench downloads");
     }
     let project = Folder::with(PROJECT);
-    let booted = PeerGuest::boot(&net.home);
-    booted.save();
-    let rounds = [(); ROUNDS].map(|()| [in_a_sandbox(&net, &project), in_the_peer(&net, &project, &booted)]);
-    for (at, step) in STEPS.into_iter().enumerate() {
-        let ours = times(step, rounds.map(|round| round[0][at]));
-        let theirs = times("  in the bare VM", rounds.map(|round| round[1][at]));
-        at_most(&format!("{step}, to the peer"), ours / theirs, 1.0);
+    if let Some(peer) = Microsandbox::find() {
+        peer.load_base(&net.home);
+        compare(&net, &project, "microsandbox", || in_microsandbox(&net, &project, &peer));
+    } else if !on_firecracker() && on_path("ssh").is_some() {
+        let booted = PeerGuest::boot(&net.home);
+        booted.save();
+        compare(&net, &project, "the bare VM", || in_the_bare_vm(&net, &project, &booted));
+    } else {
+        skipped("the project", "its peer needs microsandbox, or QEMU and ssh");
     }
 }
