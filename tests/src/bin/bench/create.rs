@@ -23,6 +23,8 @@ pub fn beside_a_cold_boot() {
     let cold = times("cold boot, exec and remove, by the CLI", (0..3).map(|_| timed(boot_exec_and_remove).0));
     let run = || timed(|| home.airlock("run -- true").ok()).0;
     times("airlock run -- true, with no pool", (0..11).map(|_| run()));
+    // The last miss would otherwise count too, and the pool would keep two spares.
+    home.airlock("gc").ok();
     home.configure("[pool]");
     run();
     let pooled = (0..11).map(|_| {
