@@ -11,6 +11,7 @@ use airlock_tests::{Cmd, Folder, Running, eventually, on_firecracker, on_path};
 use crate::report::{at_least, samples, skipped};
 
 const REQUESTS: usize = 2000;
+const ROUNDS: usize = 7;
 const CURL: &str = "curl -fsSk --http1.1 --parallel --parallel-max 16 --no-progress-meter";
 
 fn cpu_seconds(pid: u32) -> f64 {
@@ -20,15 +21,12 @@ fn cpu_seconds(pid: u32) -> f64 {
     std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().filter_map(nanos).sum::<f64>() / 1e9
 }
 
-fn rate(net: &Network, measure: &str, pid: u32, send: impl Fn() -> String) -> f64 {
-    let round = |_| {
-        let before = cpu_seconds(pid);
-        send();
-        let spent = cpu_seconds(pid) - before;
-        assert_eq!(net.web.take_headers("authorization"), vec![format!("Bearer {TOKEN}"); REQUESTS]);
-        REQUESTS as f64 / spent
-    };
-    samples(measure, "/s", (0..4).map(round).skip(1))
+fn rate(net: &Network, pid: u32, send: impl Fn() -> String) -> f64 {
+    let before = cpu_seconds(pid);
+    send();
+    let spent = cpu_seconds(pid) - before;
+    assert_eq!(net.web.take_headers("authorization"), vec![format!("Bearer {TOKEN}"); REQUESTS]);
+    REQUESTS as f64 / spent
 }
 
 pub fn bench() {
@@ -39,9 +37,7 @@ pub fn bench() {
     net.secret("KEY", "--host api.test:$OLD", TOKEN);
     let sandbox = net.sandbox("--secret KEY");
     let url = |host: &str| net.fill(&format!("https://{host}:$OLD/?[1-{REQUESTS}]"));
-    let ours = rate(&net, "requests through the gateway", net.home.supervisor_pid(), || {
-        sandbox.sh(&format!("{CURL} '{}'", url("api.test")))
-    });
+    let from_the_sandbox = || sandbox.sh(&format!("{CURL} '{}'", url("api.test")));
 
     let folder = Folder::with("");
     let port = Port::on("127.0.0.1:0").number();
@@ -50,11 +46,11 @@ pub fn bench() {
     let proxy = folder.inside(proxy.arg(format!("|~q|authorization|Bearer {TOKEN}"))).start();
     eventually("mitmproxy", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
     let send = || folder.sh(&format!("{CURL} --noproxy '' --proxy 127.0.0.1:{port} '{}'", url("127.0.0.1")));
-    at_least(
-        "the gateway's rate, to mitmproxy's",
-        ours / rate(&net, "requests through mitmproxy", proxy.pid(), send),
-        5.0,
-    );
+    let round = |_| [rate(&net, net.home.supervisor_pid(), from_the_sandbox), rate(&net, proxy.pid(), send)];
+    let rounds: Vec<_> = (0..=ROUNDS).map(round).skip(1).collect();
+    let ours = samples("requests through the gateway", "/s", rounds.iter().map(|round| round[0]));
+    let theirs = samples("requests through mitmproxy", "/s", rounds.iter().map(|round| round[1]));
+    at_least("the gateway's rate, to mitmproxy's", ours / theirs, 5.0);
 }
 
 const MANY_FLOWS: usize = 500;
