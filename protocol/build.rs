@@ -15,12 +15,14 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn generate(out: &Path) -> Result<(), Box<dyn Error>> {
     use protox::prost::Message;
 
-    let descriptors = protox::compile(["guest.proto", "host.proto"], ["proto"])?;
+    let descriptors = protox::compile(["guest.proto", "host.proto", "volume.proto"], ["proto"])?;
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure()
         .build_transport(false)
         .bytes(".airlock.guest.v1.Input.data")
         .bytes(".airlock.guest.v1.Output.data")
+        .bytes(".airlock.volume.v1.Write.data")
+        .bytes(".airlock.volume.v1.Reply.data")
         // The audit log stores these as lines of JSON.
         .type_attribute(
             ".airlock.host.v1.EgressEntry",
@@ -34,8 +36,9 @@ fn generate(out: &Path) -> Result<(), Box<dyn Error>> {
 /// The agent's own build would otherwise compile the protobuf compiler a second time.
 #[cfg(not(feature = "codegen"))]
 fn generate(out: &Path) -> Result<(), Box<dyn Error>> {
-    const FILE: &str = "airlock.guest.v1.rs";
     let generated = env::var("AIRLOCK_GENERATED_CODE").map_err(|_| "turn on the feature `codegen`")?;
-    fs::copy(Path::new(&generated).join(FILE), out.join(FILE))?;
+    for file in ["airlock.guest.v1.rs", "airlock.volume.v1.rs"] {
+        fs::copy(Path::new(&generated).join(file), out.join(file))?;
+    }
     Ok(())
 }

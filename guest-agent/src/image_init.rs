@@ -66,7 +66,12 @@ fn prepare(variables: &Variables) -> io::Result<Command> {
 pub async fn set_variables(runner: &Arc<Runner>, variables: &Variables) {
     let argv =
         ["systemctl", "set-environment", "--"].map(Vec::from).into_iter().chain(assignments(variables));
-    let command = Command { argv: argv.collect(), timeout_ms: SYSTEMCTL_TIMEOUT_MS, ..Command::default() };
+    let command = Command {
+        argv: argv.collect(),
+        cwd: b"/".into(),
+        timeout_ms: SYSTEMCTL_TIMEOUT_MS,
+        ..Command::default()
+    };
     let _ = runner.run(&Job::new("", None, airlock_protocol::WINDOW), command).await;
 }
 

@@ -33,6 +33,7 @@ mod trace;
 mod trust;
 mod tunnel;
 mod underlay;
+mod volumes;
 
 use std::process::ExitCode;
 

@@ -79,8 +79,12 @@ impl Quiescer {
         self.run_on_disk(DiskCommand::Thaw).await.describe("thawing the disk")
     }
 
-    /// After a failure, whatever was frozen stays frozen until the wake that the host always sends.
-    pub async fn quiesce(self: &Arc<Self>) -> Result<(), Failure> {
+    /// After a failure, whatever was frozen stays frozen until the wake that the host always sends. `drain` runs once
+    /// the workload can write no more.
+    pub async fn quiesce(
+        self: &Arc<Self>,
+        drain: impl Future<Output = io::Result<()>>,
+    ) -> Result<(), Failure> {
         let wake_count = self.wake_count.load(Relaxed);
         let check_not_woken = || {
             (self.wake_count.load(Relaxed) == wake_count)
@@ -100,10 +104,12 @@ impl Quiescer {
             }
         });
         let workload = self.freeze_workload().await;
+        let drained = drain.await;
 
         check_not_woken()?;
         self.run_on_disk(DiskCommand::Freeze).await.describe("freezing the disk")?;
-        workload.describe("freezing the workload")
+        workload.describe("freezing the workload")?;
+        drained.describe("writing to the volumes")
     }
 
     async fn freeze_workload(&self) -> io::Result<()> {

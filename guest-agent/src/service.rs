@@ -27,6 +27,7 @@ use crate::reply_cache::ReplyCache;
 use crate::restart::Services;
 use crate::trace::Tracer;
 use crate::trust::TrustFiles;
+use crate::volumes::Volumes;
 use crate::{disk, files, image_init, reclaim, server, stats, tunnel};
 
 #[derive(Clone)]
@@ -43,6 +44,7 @@ struct Inner {
     services: Services,
     tracer: Arc<Tracer>,
     trust: TrustFiles,
+    volumes: Volumes,
     disk: OwnedFd,
     /// The first identity after the boot has come, and has started the init and the services.
     has_booted: AtomicBool,
@@ -66,6 +68,7 @@ impl Agent {
             quiescer: Quiescer::new(system.disk.try_clone()?)?,
             layers: system.layers,
             services: Services::new(&disk::path(&system.disk)),
+            volumes: Volumes::new(disk::path(&system.disk)),
             disk: system.disk,
             identity,
             environment: system.environment,
@@ -100,6 +103,7 @@ impl Agent {
                 files::as_user(path, |path| files::transfer::run(path, kind, pipe)).await.map(|()| None)
             }
             Some(work::Kind::Connect(port)) => tunnel::run(&job, port).await.map(|()| None),
+            Some(work::Kind::Volumes(_)) => self.0.volumes.serve(&job).await.map(|()| None),
             Some(work::Kind::Differences(_)) => {
                 let agent = self.clone();
                 let pipe = Pipe::new(job.clone());
@@ -148,6 +152,7 @@ impl Agent {
                 reclaim::start(self.0.disk.try_clone().describe("reclaiming memory")?);
                 Ok(None)
             }
+            request::Kind::CheckMounts(_) => self.0.volumes.check().await.map(|()| None),
             request::Kind::BeginStep(_) | request::Kind::StopStep(_) | request::Kind::EndStep(_) => {
                 Err(Failure::new(Kind::Invalid, "this VM is not a build's"))
             }
@@ -171,6 +176,9 @@ impl Agent {
             self.0.jobs.forget_ended();
         }
         if let Some(identity) = &wake.identity {
+            if !wake.adopted {
+                self.0.volumes.note_restore();
+            }
             self.0.jobs.detach_all(wake.adopted);
             self.0.identity.apply(identity).describe("binding the identity")?;
             self.0.trust.install_ca(&identity.ca_certificate).describe("installing the gateway's CA")?;
@@ -194,13 +202,17 @@ impl Agent {
                 image_init::set_variables(&self.0.runner, &variables).await;
             }
         }
-        if wake.identity.is_none() || self.0.has_booted.swap(true, Relaxed) {
+        if wake.identity.is_none() {
             return Ok(());
         }
-        if wake.init {
+        let is_boot = !self.0.has_booted.swap(true, Relaxed);
+        let services = if is_boot { self.0.services.stored().await } else { Default::default() };
+        // The host serves the mounts only after the wake, so they come after all that it reads.
+        self.0.volumes.set(wake.mounts).await;
+        if is_boot && wake.init {
             self.start_init(variables).await?;
         }
-        for (id, command) in self.0.services.stored().await {
+        for (id, command) in services {
             let work = Work { kind: Some(work::Kind::Service(command)) };
             if let Ok(job) = self.0.jobs.insert(&id, &work, 0) {
                 job.mark_started(0);
@@ -268,7 +280,7 @@ impl Guest for Agent {
             self.0.jobs.forget_ended();
             return respond(self.0.quiescer.flush_journal().await);
         }
-        respond(self.0.quiescer.quiesce().await)
+        respond(self.0.quiescer.quiesce(self.0.volumes.drain()).await)
     }
 
     async fn attach(&self, _: Request<Streaming<ToJob>>) -> Result<Response<Self::AttachStream>, Status> {

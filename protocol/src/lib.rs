@@ -6,6 +6,7 @@ pub mod archive;
 #[cfg(feature = "host")]
 pub mod channel;
 mod failure;
+pub mod framing;
 #[cfg(feature = "host")]
 pub mod handshake;
 pub mod image_source;
@@ -13,6 +14,7 @@ pub mod image_source;
 pub mod net;
 pub mod readiness;
 pub mod serial;
+pub mod volume;
 
 pub use failure::Describe;
 pub use generated::guest::v1 as guest;
@@ -34,7 +36,7 @@ mod generated {
     }
 }
 
-/// gRPC reflection serves these descriptors of both `.proto` files.
+/// gRPC reflection serves these descriptors of the `.proto` files.
 #[cfg(feature = "host")]
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

@@ -22,7 +22,7 @@ pub fn put(resolved: &ResolvedPath, options: Put, pipe: &mut Pipe) -> io::Result
     let path = &resolved.path;
     path.parent().map(|dir| resolved.create_dirs(dir)).transpose()?;
     match File::options().write(true).create_new(true).mode(0o644).open(path) {
-        Ok(file) => fill_new(resolved, file, pipe).inspect_err(|_| drop(fs::remove_file(path)))?,
+        Ok(mut file) => fill_new(resolved, &mut file, pipe).inspect_err(|_| drop(fs::remove_file(path)))?,
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => overwrite(path, pipe)?,
         Err(error) => return Err(error),
     }
@@ -36,9 +36,9 @@ pub fn put(resolved: &ResolvedPath, options: Put, pipe: &mut Pipe) -> io::Result
     pipe.write_all(&Describer::new().describe(path)?.encode_length_delimited_to_vec())
 }
 
-fn fill_new(resolved: &ResolvedPath, mut file: File, pipe: &mut Pipe) -> io::Result<()> {
-    resolved.new_owner.map(|(uid, gid)| fchown(&file, Some(uid), Some(gid))).transpose()?;
-    bulk::fill(&mut file, &[], pipe)
+fn fill_new(resolved: &ResolvedPath, file: &mut File, pipe: &mut Pipe) -> io::Result<()> {
+    resolved.new_owner.map(|(uid, gid)| fchown(&*file, Some(uid), Some(gid))).transpose()?;
+    bulk::fill(file, &[], pipe)
 }
 
 /// Overwrites in place if the new contents fit in memory, and otherwise by a rename.

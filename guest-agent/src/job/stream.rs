@@ -4,8 +4,9 @@ use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use airlock_protocol::framing::{self, Decoder};
 use airlock_protocol::guest::{FromJob, Output, ToJob, from_job};
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::Bytes;
 use hyper::HeaderMap;
 use hyper::body::{Body, Frame, Incoming};
 use hyper::header::HeaderValue;
@@ -13,66 +14,30 @@ use prost::Message;
 use tokio::sync::mpsc;
 use tonic::Code;
 
-/// A flag for compression, and a length.
-const PREFIX_LEN: usize = 5;
-/// This is tonic's limit too.
-const MAX_MESSAGE_LEN: usize = 4 << 20;
 /// Less output than this is cheaper to copy than to send apart.
 const MIN_UNCOPIED_LEN: usize = 16 << 10;
 /// `FromJob.output` and `Output.data` both have this key: field 2, with a length.
 const FIELD_KEY: u8 = 2 << 3 | 2;
 
-/// Splits the frames of a body into messages. One that lies within a frame is not copied.
-#[derive(Default)]
-struct Splitter {
-    partial: BytesMut,
-    frame: Bytes,
-}
-
-fn full_len(wire: &[u8]) -> Option<usize> {
-    let [_, len @ ..] = *wire.first_chunk::<PREFIX_LEN>()?;
-    Some(PREFIX_LEN + u32::from_be_bytes(len) as usize)
-}
-
-impl Splitter {
-    /// Returns `None` once it has used up its frame.
-    fn next(&mut self) -> Option<Bytes> {
-        if self.partial.is_empty()
-            && let Some(len) = full_len(&self.frame).filter(|&len| len <= self.frame.len())
-        {
-            return Some(self.frame.split_to(len).split_off(PREFIX_LEN));
-        }
-        while !self.frame.is_empty() {
-            let missing = full_len(&self.partial).unwrap_or(PREFIX_LEN) - self.partial.len();
-            self.partial.put((&mut self.frame).take(missing));
-            if full_len(&self.partial) == Some(self.partial.len()) {
-                return Some(std::mem::take(&mut self.partial).freeze().split_off(PREFIX_LEN));
-            }
-        }
-        None
-    }
-}
-
 pub struct Requests {
     body: Incoming,
-    splitter: Splitter,
+    decoder: Decoder,
 }
 
 impl Requests {
     pub fn new(body: Incoming) -> Self {
-        Self { body, splitter: Splitter::default() }
+        Self { body, decoder: Decoder::default() }
     }
 
     /// Returns `None` if the stream has ended or broken.
     pub async fn next(&mut self) -> Option<ToJob> {
-        while self.splitter.partial.len() <= MAX_MESSAGE_LEN {
-            if let Some(message) = self.splitter.next() {
-                return ToJob::decode(message).ok();
+        loop {
+            if let Some(message) = self.decoder.decode().ok()? {
+                return Some(message);
             }
             let frame = std::future::poll_fn(|cx| Pin::new(&mut self.body).poll_frame(cx)).await;
-            self.splitter.frame = frame?.ok()?.into_data().ok()?;
+            self.decoder.feed(frame?.ok()?.into_data().ok()?);
         }
-        None
     }
 }
 
@@ -99,8 +64,7 @@ fn encode(event: FromJob, wire: &mut Vec<u8>) -> Option<Bytes> {
             None
         }
     };
-    wire.put_u8(0);
-    wire.put_u32((head.len() + bulk.as_ref().map_or(0, Bytes::len)) as u32);
+    framing::put_prefix(wire, head.len() + bulk.as_ref().map_or(0, Bytes::len));
     wire.extend(head);
     bulk
 }
@@ -174,11 +138,11 @@ mod tests {
                 let bulk = encode(event.clone(), &mut wire);
                 wire.extend(bulk.unwrap_or_default());
             }
-            let mut splitter = Splitter::default();
+            let mut decoder = Decoder::default();
             let mut received = Vec::new();
             for frame in wire.chunks(frame_len) {
-                splitter.frame = Bytes::copy_from_slice(frame);
-                received.extend(std::iter::from_fn(|| splitter.next()).map(|bytes| FromJob::decode(bytes).unwrap()));
+                decoder.feed(Bytes::copy_from_slice(frame));
+                received.extend(std::iter::from_fn(|| decoder.decode::<FromJob>().unwrap()));
             }
             prop_assert_eq!(received, sent);
         }

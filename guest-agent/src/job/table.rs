@@ -3,9 +3,9 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use airlock_protocol::WINDOW;
 use airlock_protocol::guest::failure::Kind;
 use airlock_protocol::guest::{Command, Done, Failure, ProcessInfo, ProcessList, Work, file_work, work};
+use airlock_protocol::{MAX_WINDOW, WINDOW};
 use tokio::sync::Notify;
 
 use super::handle::Job;
@@ -100,10 +100,13 @@ impl Jobs {
             _ => None,
         };
         let wide_jobs = || table.by_id.values().filter(|job| job.window() > WINDOW).count();
-        let window = if is_transfer(work) && wide_jobs() < MAX_WIDE_WINDOWS {
-            airlock_protocol::window(asked_window)
-        } else {
-            WINDOW
+        let window = match work.kind {
+            // A wide window also spares each reply an acknowledgement.
+            Some(work::Kind::Volumes(_)) => MAX_WINDOW,
+            _ if is_transfer(work) && wide_jobs() < MAX_WIDE_WINDOWS => {
+                airlock_protocol::window(asked_window)
+            }
+            _ => WINDOW,
         };
         let job = Arc::new(Job::new(id, process, window));
         table.by_id.insert(id.into(), job.clone());

@@ -206,6 +206,9 @@ pub enum Action {
     /// Make checkpoints and forks share their blocks, and show the disk's use
     #[command(subcommand)]
     Storage(crate::storage::StorageAction),
+    /// Make, list and remove folders that outlive sandboxes, and that several can mount
+    #[command(subcommand)]
+    Volume(crate::volumes::VolumeAction),
     /// Change what a sandbox may reach, and see what it tried
     #[command(subcommand)]
     Egress(EgressAction),

@@ -11,7 +11,7 @@ use crate::flags::{Cold, backend_name};
 use crate::supervisor::{self, RunSupervisor};
 use crate::{
     copy, doctor, egress, exec, forward, history, nodes, print, processes, sandboxes, secrets, serve,
-    snapshots, ssh, storage, templates, workspace,
+    snapshots, ssh, storage, templates, volumes, workspace,
 };
 
 /// Returns the exit code.
@@ -74,6 +74,7 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
         Action::Diff { format, sandbox, checkpoint } => snapshots::diff(sandbox, checkpoint, format).await?,
         Action::Snapshot(action) => return snapshots::manage(action).await,
         Action::Storage(action) => storage::manage(action).await?,
+        Action::Volume(action) => return volumes::manage(action).await,
         Action::Egress(action) => egress::manage(action).await?,
         Action::Secret(action) => return secrets::manage(action).await,
         Action::Template(action) => return templates::manage(action, backend).await,

@@ -9,6 +9,7 @@ use airlock_protocol::host;
 use clap::{Args, ValueEnum};
 
 use crate::egress_flags::EgressFlags;
+use crate::mount_flag::parse_mount;
 use crate::workspace_flags::WorkspaceFlags;
 
 #[derive(Args)]
@@ -35,6 +36,9 @@ pub struct SandboxFlags {
     pub name: Option<String>,
     #[command(flatten)]
     pub workspace: WorkspaceFlags,
+    /// Mount a volume, or a folder of this host
+    #[arg(short, long, value_name = "NAME|DIR:PATH[:ro]", value_parser = parse_mount)]
+    pub volume: Vec<host::Mount>,
     #[command(flatten)]
     pub size: SizeFlags,
     /// Remove the sandbox after this long

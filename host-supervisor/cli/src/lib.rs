@@ -14,6 +14,7 @@ mod exit_code;
 mod flags;
 mod forward;
 mod history;
+mod mount_flag;
 mod nodes;
 mod print;
 mod processes;
@@ -28,6 +29,7 @@ mod storage;
 mod supervisor;
 mod templates;
 mod terminal;
+mod volumes;
 mod workspace;
 mod workspace_flags;
 

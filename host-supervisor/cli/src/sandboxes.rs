@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use crate::client::connect;
 use crate::flags::{Format, KeyValue, SandboxFlags, backend_name};
-use crate::print;
 use crate::workspace::workspaces;
+use crate::{mount_flag, print};
 
 pub fn options(flags: SandboxFlags, backend: Option<BackendChoice>) -> Result<NewSandbox> {
     let request = CreateRequest {
@@ -33,6 +33,7 @@ pub fn options(flags: SandboxFlags, backend: Option<BackendChoice>) -> Result<Ne
         }),
         keep_checkpoints: flags.keep_checkpoints.unwrap_or(0),
         trace_commands: flags.trace_commands,
+        mounts: flags.volume,
         ..CreateRequest::default()
     };
     let workspace = flags.workspace.into_request()?;
@@ -72,6 +73,7 @@ fn to_json(sandbox: &host::Sandbox) -> Value {
         "memory_bytes": sandbox.memory_bytes,
         "disk_bytes": sandbox.disk_bytes,
         "env": sandbox.env,
+        "mounts": Value::from_iter(sandbox.mounts.iter().map(mount_flag::to_json)),
         "allow": egress.allow,
         "deny": egress.deny,
         "secrets": egress.secrets,

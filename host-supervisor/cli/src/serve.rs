@@ -88,9 +88,9 @@ pub async fn serve(flags: ServeFlags, backend: String) -> Result<()> {
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        print::line(format_args!(
-            "export E2B_API_URL=http://{address}\nexport E2B_SANDBOX_URL=http://{address}"
-        ));
+        for name in ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"] {
+            print::line(format_args!("export {name}=http://{address}"));
+        }
     }
     print::line(format_args!("export E2B_DOMAIN={}", serving.domain));
     tokio::select! {

@@ -26,13 +26,15 @@ impl LocalNode {
         .context("marking the node")?;
         self.publish().await?;
         let mut moved = Vec::new();
+        let here = || {
+            self.records
+                .mirror
+                .sandboxes()
+                .into_iter()
+                .filter(|record| !undo && record.node() == Some(self.name()))
+        };
         // The list is read again each time, since a create that was under way may add one more.
-        while let Some(record) = self
-            .records
-            .mirror
-            .sandboxes()
-            .into_iter()
-            .find(|record| !undo && record.node() == Some(self.name()))
+        while let Some(record) = here().find(|record| Requirements::to_resume(record).volume_node().is_none())
         {
             match self.move_away(&record).await {
                 Ok(()) => moved.extend(self.record(&record.id).as_deref().cloned()),
@@ -43,7 +45,17 @@ impl LocalNode {
                 }
             }
         }
-        Ok(moved)
+        let staying: Vec<_> = here().map(|record| record.id.clone()).collect();
+        if staying.is_empty() {
+            return Ok(moved);
+        }
+        Err(error!(
+            Refused,
+            "{} moved, but these stay, since only {} has their volumes: {}; remove them, or keep the node up",
+            moved.len(),
+            self.name(),
+            staying.join(", ")
+        ))
     }
 
     async fn move_away(&self, record: &SandboxRecord) -> Result<()> {

@@ -121,6 +121,7 @@ impl LocalNode {
             releases: airlock_vmm::kept_releases(self.supervisor.home()),
             cached: self.supervisor.templates().cached().take(MAX_TEMPLATES_LISTED).collect(),
             encrypt: Some(self.connection.storage.encrypt),
+            shares_volumes: config.shared_volumes().is_some(),
         }
     }
 

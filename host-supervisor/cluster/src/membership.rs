@@ -16,6 +16,7 @@ use airlock_common::key_files;
 use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
 use airlock_common::task::spawn_uncancellable;
+use airlock_core::mounts::VolumeRecord;
 use airlock_core::records::{KeyRecord, SnapshotRecord, TemplateRecord};
 use airlock_core::remote::RemoteStorage;
 use airlock_core::store::Record;
@@ -247,8 +248,14 @@ impl LocalNode {
     }
 
     async fn follow(&self) -> Result<()> {
-        let cached = [KeyRecord::KIND, SecretRecord::KIND, SnapshotRecord::KIND, TemplateRecord::KIND]
-            .map(|kind| record_key(kind, ""));
+        let cached = [
+            KeyRecord::KIND,
+            SecretRecord::KIND,
+            SnapshotRecord::KIND,
+            TemplateRecord::KIND,
+            VolumeRecord::KIND,
+        ]
+        .map(|kind| record_key(kind, ""));
         let reload = |keys: &[String]| {
             if keys.iter().any(|key| cached.iter().any(|kind| key.starts_with(kind))) {
                 let supervisor = self.supervisor.clone();

@@ -19,6 +19,7 @@ use std::collections::HashSet;
 
 use airlock_common::error::{Result, error};
 use airlock_common::{ids, units};
+use airlock_core::cluster::Requirements;
 use airlock_core::records::{SandboxRecord, State};
 use airlock_core::sandbox::{Request, Sandbox};
 use airlock_core::store::{Record, RecordStore};
@@ -79,7 +80,10 @@ fn repair_own(shared: &SandboxRecord, local: Option<&State>, is_suspect: bool) -
 /// Decides for another node's record. Only a sandbox's task can end it, so an expired one needs a live node.
 fn repair_other(shared: &SandboxRecord, is_node_alive: bool, now_ms: u64) -> Repair {
     let has_expired = shared.expires_ms.is_some_and(|end| end < now_ms);
-    if has_expired && !is_node_alive { Repair::TakeOver } else { Repair::None }
+    // One that is to be paused would be parted from its volume.
+    let must_stay = Requirements::to_resume(shared).volume_node().is_some()
+        && shared.timeout_policy.is_some_and(|policy| policy.pauses && !policy.is_suspended);
+    if has_expired && !is_node_alive && !must_stay { Repair::TakeOver } else { Repair::None }
 }
 
 impl LocalNode {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use airlock_core::cluster::Requirements;
+use airlock_core::mounts::Location;
 use airlock_vmm::{Machine, VmmVersion};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,9 @@ pub struct Node {
     /// Its `cluster.bucket.encrypt`. A node that can't read encrypted objects has none.
     #[serde(default)]
     pub encrypt: Option<bool>,
+    /// It has a `cluster.volumes`.
+    #[serde(default)]
+    pub shares_volumes: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -65,7 +69,13 @@ impl Node {
         };
         let is_able =
             self.build.as_ref().is_some_and(|own| needs.vmm.is_none_or(|saved| can_load(own, saved)));
+        let has_volume = |location: &&Location| match location {
+            Location::Home => false,
+            Location::Node(node) => *node == self.name,
+            Location::Shared => self.shares_volumes,
+        };
         is_able
+            && needs.volumes.iter().all(has_volume)
             && !self.is_draining
             && !self.is_full
             && load.memory + needs.machine.memory_bytes <= self.memory_limit
@@ -124,16 +134,22 @@ fn warmth_draws_sandboxes_until_load_outweighs_it() {
         warm: BTreeSet::new(),
         cached: BTreeSet::new(),
         encrypt: None,
+        shares_volumes: false,
     };
     let saved = build("x");
     let machine = Machine::new(1, GIB, 0).unwrap();
-    let chosen = |nodes: &[Node], count| {
-        let needs = Requirements { template: "app", machine, vmm: Some(&saved) };
+    let chosen_for = |nodes: &[Node], count, volume: Option<Location>| {
+        let needs =
+            Requirements { template: "app", machine, vmm: Some(&saved), volumes: volume.iter().collect() };
         choose(nodes, BTreeMap::new(), &needs, "a", count)
             .into_iter()
             .map(|node| node.name)
             .collect::<String>()
     };
+    let chosen = |nodes: &[Node], count| chosen_for(nodes, count, None);
+    let nodes = [node("a"), node("b"), Node { shares_volumes: true, ..node("c") }];
+    let places = [Location::Node("b".into()), Location::Shared, Location::Home];
+    assert_eq!(places.map(|location| chosen_for(&nodes, 2, Some(location))), ["bb", "cc", ""]);
     let has_it = || BTreeSet::from(["app".to_owned()]);
     assert_eq!(chosen(&[node("a"), node("b")], 4), "abab");
     assert_eq!(chosen(&[node("a"), Node { cached: has_it(), ..node("b") }], 2), "ba");

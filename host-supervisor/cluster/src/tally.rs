@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use airlock_core::account::{Resource, Usage};
+use airlock_core::mounts::VolumeRecord;
 use airlock_core::records::{SandboxRecord, Setup, SnapshotRecord, TemplateRecord};
 use airlock_core::store::Record;
 use airlock_egress::SecretRecord;
@@ -24,7 +25,7 @@ pub fn usage_to_json(usage: Usage) -> String {
 /// The sums are kept apart by who else counts them, and by when they count. The text is a node's name.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Part {
-    /// Snapshots, templates, secrets, and the bytes of all records.
+    /// Snapshots, templates, secrets, volumes, and the bytes of all records.
     Stored,
     /// What sandboxes hold in any state.
     Sandboxes(String),
@@ -42,7 +43,7 @@ pub struct Share {
     image: Option<(String, u64)>,
 }
 
-/// The fields that count, of a snapshot's, a template's or a secret's record.
+/// The fields that count, of any record but a sandbox's.
 #[derive(Deserialize)]
 struct Stored {
     owner: String,
@@ -111,6 +112,7 @@ impl Share {
                 only(Resource::Templates, (!is_temporary).into())
             }
             SecretRecord::KIND => only(Resource::Secrets, 1),
+            VolumeRecord::KIND => only(Resource::Storage, record.bytes.unwrap_or(0)),
             _ => Usage::default(),
         };
         let parts = vec![(Part::Stored, usage.with(Resource::Records, json.len() as u64))];

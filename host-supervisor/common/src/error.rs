@@ -135,6 +135,7 @@ impl Refusal {
             | NoTemplate(_)
             | NoTemplateOrImage(_)
             | NoSecret(_)
+            | NoVolume(_)
             | NoKey
             | NoNode(_)
             | SecretVariableUnset(_) => ErrorKind::NotFound,
@@ -142,6 +143,7 @@ impl Refusal {
             Paused { .. }
             | InterruptedByPause { .. }
             | Lost { .. }
+            | VolumeInUse { .. }
             | MemoryUnusable
             | NoKvm(_)
             | BuildBlocked(_)

@@ -121,6 +121,11 @@ impl Home {
         self.0.join("airlock.db")
     }
 
+    /// This is no [`Folder`], since it stays out of the block store, and is made by its first volume.
+    pub fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
+    }
+
     /// Returns the bytes that sandboxes and snapshots can still take.
     pub fn free_space(&self) -> std::io::Result<u64> {
         crate::space::available(&File::open(self.folder(Folder::Sandboxes))?)

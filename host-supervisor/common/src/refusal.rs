@@ -19,6 +19,8 @@ pub enum Refusal {
     NoTemplateOrImage(String),
     #[error("no secret {0:?}")]
     NoSecret(String),
+    #[error("no volume {0:?}")]
+    NoVolume(String),
     /// What was typed may be a key itself, so it is not repeated.
     #[error("no key has that id")]
     NoKey,
@@ -30,6 +32,8 @@ pub enum Refusal {
     #[error("a checkpoint is named {0:?} already; choose another name")]
     CheckpointNameTaken(String),
 
+    #[error("volume {name} is mounted in sandbox {sandbox}; remove that first")]
+    VolumeInUse { name: String, sandbox: String },
     #[error("sandbox {id} is paused")]
     Paused { id: String },
     /// The pause came while the request was using the guest.

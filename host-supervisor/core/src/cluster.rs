@@ -7,6 +7,7 @@ use airlock_common::ids;
 use airlock_vmm::{Machine, VmmVersion};
 use async_trait::async_trait;
 
+use crate::mounts::{Location, Mount};
 use crate::records::{SandboxRecord, State};
 use crate::sandbox::Sandbox;
 use crate::supervisor::ForkOptions;
@@ -28,6 +29,12 @@ pub struct Requirements<'a> {
     pub machine: Machine,
     /// The VMM that saved the memory which the sandbox starts from.
     pub vmm: Option<&'a VmmVersion>,
+    /// These are the places of its volumes.
+    pub volumes: Vec<&'a Location>,
+}
+
+pub fn locations(mounts: &[Mount]) -> Vec<&Location> {
+    mounts.iter().filter_map(Mount::volume).map(|volume| &volume.location).collect()
 }
 
 impl<'a> Requirements<'a> {
@@ -37,7 +44,16 @@ impl<'a> Requirements<'a> {
             template: &record.setup.template,
             machine: record.setup.machine,
             vmm: upload.and_then(|upload| upload.saved.as_ref()).map(|saved| &saved.build),
+            volumes: locations(&record.setup.mounts),
         }
+    }
+
+    /// Returns the only node that has one of the volumes, if there is such a volume.
+    pub fn volume_node(&self) -> Option<&'a str> {
+        self.volumes.iter().find_map(|location| match location {
+            Location::Node(node) => Some(node.as_str()),
+            Location::Home | Location::Shared => None,
+        })
     }
 }
 

@@ -13,6 +13,7 @@ use crate::records::{SandboxRecord, State};
 pub(crate) const DISK_FILE: &str = "disk";
 /// The table of the synthetic IPs that the guest was given.
 pub(crate) const NAMES_FILE: &str = "names";
+pub(crate) const JOURNAL_FILE: &str = "journal";
 
 pub fn disk_path(home: &Home, record: &SandboxRecord) -> PathBuf {
     home.entry(Folder::Sandboxes, &record.id).join(&record.disk)
@@ -29,6 +30,11 @@ pub(crate) fn names_path(home: &Home, record: &SandboxRecord) -> PathBuf {
     disk_path(home, record).with_extension(NAMES_FILE)
 }
 
+/// The journal of the guest's changes to its volumes. After a rollback, the guest numbers other changes the same.
+pub(crate) fn journal_path(home: &Home, record: &SandboxRecord) -> PathBuf {
+    disk_path(home, record).with_extension(JOURNAL_FILE)
+}
+
 /// Removes whatever the record does not name from a sandbox's folder.
 pub(crate) fn remove_stale_files(home: &Home, record: &SandboxRecord) {
     let memory = match &record.state {
@@ -39,7 +45,7 @@ pub(crate) fn remove_stale_files(home: &Home, record: &SandboxRecord) {
         let name = entry.file_name();
         let is_needed = name == *record.disk
             || name == memory
-            || entry.path() == names_path(home, record)
+            || [names_path(home, record), journal_path(home, record)].contains(&entry.path())
             || LOG_FILES.iter().any(|log| name == *log);
         if !is_needed && fs::remove_file(entry.path()).is_err() {
             files::discard(&entry.path());

@@ -5,10 +5,10 @@
 //! | Modules | Job |
 //! |---|---|
 //! | [`account`] | What each owner uses, and may use |
-//! | [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
+//! | [`mounts`], [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
 //! | [`history`] | What sandboxes have done |
-//! | [`guest`], `live_vm`, `reaper`, [`launcher`] | One VM and its agent |
-//! | `disk_guard`, [`monitor`], [`keys`], [`secrets`] | Limits, events and credentials |
+//! | [`guest`], `volume_link`, `live_vm`, `reaper`, [`launcher`] | One VM and its agent |
+//! | `disk_guard`, [`monitor`], [`keys`], [`secrets`], [`volumes`] | Limits, events, credentials and shared data |
 //! | [`snapshot`], [`template`], `pool` | What sandboxes start from |
 //! | [`sandbox`] | One task for each sandbox |
 //! | [`supervisor`] | All of this host's sandboxes, as the operator sees them |
@@ -30,6 +30,7 @@ pub mod launcher;
 pub mod layout;
 mod live_vm;
 pub mod monitor;
+pub mod mounts;
 mod pool;
 mod reaper;
 pub mod records;
@@ -41,3 +42,5 @@ pub mod store;
 pub mod supervisor;
 pub mod template;
 pub mod tenant;
+mod volume_link;
+pub mod volumes;

@@ -1,4 +1,4 @@
-//! A VM together with its agent and its network.
+//! A VM together with its agent, its network and its volumes.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,12 +10,16 @@ use airlock_common::link::Io;
 use airlock_common::{crash, units};
 use airlock_egress::{Egress, Network};
 use airlock_protocol::OLD_DISK;
-use airlock_protocol::guest::{Command, QuiesceRequest, Request, WakeRequest, failure, reply, request, work};
+use airlock_protocol::guest::{
+    Command, Empty, QuiesceRequest, Request, WakeRequest, failure, reply, request, work,
+};
 use airlock_vmm::{Capture, Vm};
 
 use crate::guest::{self, Follower, Guest};
 use crate::layout::names_path;
+use crate::mounts::Mount;
 use crate::records::{SandboxRecord, SaveInfo, Setup, apply_config};
+use crate::volume_link::VolumeLink;
 
 /// This is generous, because the Firecracker lane boots under two layers of emulation.
 pub const BOOT_DEADLINE: Duration = Duration::from_secs(180);
@@ -30,6 +34,7 @@ pub struct LiveVm {
     pub(crate) follower: Option<Follower>,
     network: Option<Network>,
     unused_net_link: Option<Box<dyn Io>>,
+    volumes: VolumeLink,
 }
 
 impl LiveVm {
@@ -40,6 +45,7 @@ impl LiveVm {
             follower: None,
             network: None,
             unused_net_link: None,
+            volumes: VolumeLink::default(),
         }
     }
 
@@ -53,8 +59,23 @@ impl LiveVm {
     ) -> Result<()> {
         let woken = self.wake_as(record, egress, adopted).await;
         // Until the link is up, the guest's packets wait in its device.
-        self.connect(egress, names_path(home, record));
+        self.connect_as(home, record, egress);
         woken
+    }
+
+    /// Does the rest of [`Self::bind`], after [`Self::wake_as`].
+    pub fn connect_as(&mut self, home: &Home, record: &SandboxRecord, egress: &Arc<Egress>) {
+        self.connect(egress, names_path(home, record));
+        self.volumes = VolumeLink::start(&self.guest, home, record, egress.fence());
+    }
+
+    /// Fails if the guest could not mount one of its volumes, or is too old to try.
+    pub async fn check_mounts(&self, setup: &Setup) -> Result<()> {
+        if setup.mounts.is_empty() {
+            return Ok(());
+        }
+        let request = Request { id: String::new(), kind: Some(request::Kind::CheckMounts(Empty {})) };
+        guest::succeeded(self.vm.while_alive(self.guest.call(request)).await?)
     }
 
     /// Does all of [`Self::bind`] that nothing outside the VM can notice.
@@ -64,8 +85,17 @@ impl LiveVm {
         let init = record.setup.startup.init;
         let hold = Some(record.is_held);
         let trace = record.setup.trace_commands;
-        let wake =
-            WakeRequest { identity, adopted, environment, init, hold, trace, ..WakeRequest::default() };
+        let mounts = record.setup.mounts.iter().map(Mount::for_guest).collect();
+        let wake = WakeRequest {
+            identity,
+            adopted,
+            environment,
+            init,
+            hold,
+            trace,
+            mounts,
+            ..WakeRequest::default()
+        };
         self.vm.while_alive(self.guest.wake(wake, BOOT_DEADLINE)).await.inspect(|()| self.vm.mark_awake())
     }
 
@@ -114,8 +144,9 @@ impl LiveVm {
         self.unused_net_link = Network::dial(&self.vm.net_dialer()).await;
     }
 
-    /// Ends every connection.
+    /// Ends every connection, and the serving of volumes.
     pub async fn disconnect(&mut self) {
+        self.volumes = VolumeLink::default();
         if let Some(network) = self.network.take() {
             network.end().await;
         }

@@ -10,6 +10,8 @@ use airlock_protocol::guest::{Command, Environment};
 use airlock_vmm::{Backend, Machine, Size, VmmVersion};
 use serde::{Deserialize, Serialize};
 
+use crate::mounts::Mount;
+
 /// Where [`SandboxRecord::notes`] holds the key of the request that made the sandbox.
 const IDEMPOTENCY_KEY: &str = "idempotency_key";
 /// Every wake carries the variables, and must not fail for their size.
@@ -114,6 +116,8 @@ pub struct Setup {
     pub keep_checkpoints: Option<u32>,
     #[serde(default)]
     pub trace_commands: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
 }
 
 impl Setup {

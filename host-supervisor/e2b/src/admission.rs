@@ -21,7 +21,7 @@ use crate::failure::{Failure, Outcome};
 use crate::notes::Notes;
 use crate::server::{Server, Shared};
 use crate::wire::{ACCESS_TOKEN, ENVD_PORT, TRAFFIC_TOKEN};
-use crate::{control, envd};
+use crate::{control, envd, volume_content};
 
 /// What one request holds. Handlers find its [`OpenRequest`] among the extensions, in an `Arc`.
 pub struct Admission {
@@ -86,12 +86,19 @@ impl Admission {
     }
 
     async fn admit_to_control(&mut self, server: &Server, request: &mut Request) -> Outcome<()> {
-        let is_upload = request.method() == Method::PUT && request.uri().path().starts_with("/templates/");
-        let signer = if is_upload { control::upload_signer(server, request.uri()) } else { None };
+        let is_put = request.method() == Method::PUT;
+        let is_for_build = is_put && request.uri().path().starts_with("/templates/");
+        let is_upload = is_for_build || is_put && request.uri().path().starts_with(volume_content::PREFIX);
+        let signer = match is_for_build {
+            true => control::upload_signer(server, request.uri()),
+            false => {
+                volume_content::authorize(server, request.uri(), request.headers()).map(|(tenant, _)| tenant)
+            }
+        };
         let Some(tenant) = signer.or_else(|| server.tenant_of(request)) else { return Ok(()) };
         self.enter(server, request, tenant.owner(), RequestKind::Control)?;
         if !self.is_forwarded {
-            let lists = ["/sandboxes", "/snapshots", "/secrets", "/templates"];
+            let lists = ["/sandboxes", "/snapshots", "/secrets", "/templates", "/volumes"];
             let is_list = lists.iter().any(|list| request.uri().path().ends_with(list));
             tenant.check_rate(is_list && request.method() == Method::GET)?;
         }

@@ -18,7 +18,7 @@ use crate::failure::{Failure, Outcome, check_extractors};
 use crate::route::{self, Routed};
 use crate::server::{Server, Shared};
 use crate::wire::{ACCESS_TOKEN, ENVD_PORT, IDEMPOTENCY_KEY, header};
-use crate::{control, envd, ingress};
+use crate::{control, envd, ingress, volume_content};
 
 /// The routers, with the state that they share.
 #[derive(Clone)]
@@ -26,6 +26,7 @@ pub struct App {
     pub server: Shared,
     control: Router,
     envd: Router,
+    volume_content: Router,
     search: Arc<SignerSearch>,
 }
 
@@ -35,6 +36,7 @@ impl App {
         Self {
             control: control::routes(server.clone()),
             envd: envd::routes(),
+            volume_content: volume_content::routes(server.clone()),
             search: Arc::new(SignerSearch::new()),
             server,
         }
@@ -83,7 +85,9 @@ impl App {
                     || request.uri().path().ends_with("/sandboxes")
                         && header(request.headers(), IDEMPOTENCY_KEY)
                             .is_some_and(|key| !is_made_by_node(key));
-                let response = self.control.call(request).await.into_response();
+                let is_content = request.uri().path().starts_with(volume_content::PREFIX);
+                let router = if is_content { &mut self.volume_content } else { &mut self.control };
+                let response = router.call(request).await.into_response();
                 let response = admission.charge_reply(response, is_repeatable).await?;
                 return check_extractors(response, control::MAX_BODY_BYTES).await;
             }

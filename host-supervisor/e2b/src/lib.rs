@@ -11,6 +11,7 @@ mod listen;
 mod notes;
 mod route;
 mod server;
+mod volume_content;
 mod wire;
 
 #[cfg(fuzzing)]

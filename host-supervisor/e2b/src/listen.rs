@@ -87,6 +87,7 @@ impl Listener {
 
         supervisor.gateway().set_served(address.port(), true);
         let server = Server {
+            volume_threads: Default::default(),
             domain_and_port: if address.port() == 443 {
                 domain.clone()
             } else {

@@ -1,7 +1,7 @@
 //! In a cluster, tells the core what a request is for, and passes the request to the node that the core names.
 
 use airlock_common::units::MIB;
-use airlock_core::cluster::{Requirements, new_idempotency_key};
+use airlock_core::cluster::{Requirements, locations, new_idempotency_key};
 use airlock_core::template::BASE;
 use airlock_core::tenant::{Intent, Route, Router, Tenant, Unreachable};
 use airlock_http::{Forwarded, Forwarder};
@@ -12,12 +12,13 @@ use axum::extract::{DefaultBodyLimit, FromRequest, Query, Request};
 use axum::http::header::HOST;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
+use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::failure::{Failure, Outcome};
 use crate::server::Server;
 use crate::wire::{ACCESS_TOKEN, IDEMPOTENCY_KEY, TRAFFIC_TOKEN, authority, header};
-use crate::{control, envd};
+use crate::{control, envd, volume_content};
 
 /// A second hop is for a sandbox that has just moved.
 const MAX_HOPS: u8 = 2;
@@ -53,6 +54,9 @@ impl Routing<'_> {
             let id = envd::signer(server, &request, None)?;
             return self.follow(router.to_guest(&id, true).await?, request).await;
         }
+        if let Some((_, volume)) = volume_content::authorize(server, request.uri(), request.headers()) {
+            return self.follow(router.to_volume(&volume, false), request).await;
+        }
         let tenant = server.tenant_of(&request);
         let uri = request.uri().clone();
         let path: Vec<&str> =
@@ -73,6 +77,10 @@ impl Routing<'_> {
             }
             // Only that node knows the builds that have left no record.
             (["templates", ..], _, Some(tenant)) => router.to_builder(tenant.owner()),
+            (["volumes"], Method::POST, Some(tenant)) => router.to_new_volume(&tenant),
+            (["volumes", id], Method::DELETE, Some(tenant)) => tenant
+                .volume(&percent_decode_str(id).decode_utf8_lossy())
+                .map_or(Route::Here, |volume| router.to_volume(&volume, true)),
             (["sandboxes", "metrics"], Method::GET, Some(tenant)) => {
                 return self.gather_samples(request, &tenant).await;
             }
@@ -120,13 +128,24 @@ impl Routing<'_> {
             disk_bytes: 0,
         };
         let snapshot = control::find_snapshot(tenant, template);
+        let names = params["volumeMounts"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|mount| mount["name"].as_str());
+        // If one is unknown, this node refuses the request.
+        let Ok(volumes) = names.map(|name| tenant.volume_named(name)).collect::<Result<Vec<_>, _>>() else {
+            return Ok(Routed::Here(request()));
+        };
+        let volumes = Vec::from_iter(volumes.iter().map(|volume| &volume.location));
         let requirements = match snapshot.as_ref().map(|snapshot| &snapshot.record) {
             Some(record) => Requirements {
                 template,
                 machine: record.setup.machine,
                 vmm: record.memory().map(|saved| &saved.build),
+                volumes: if volumes.is_empty() { locations(&record.setup.mounts) } else { volumes },
             },
-            None => Requirements { template, machine: size.machine()?, vmm: None },
+            None => Requirements { template, machine: size.machine()?, vmm: None, volumes },
         };
         let Route::Forward { node } = self.router.to_new_sandbox(&requirements) else {
             return Ok(Routed::Here(request()));
@@ -204,6 +223,10 @@ impl Routing<'_> {
             Route::Refuse(Unreachable::NoSnapshot) => Err(Failure::new(
                 StatusCode::CONFLICT,
                 "the sandbox is lost with its node, and has no snapshot; kill it, or wait for the node",
+            )),
+            Route::Refuse(Unreachable::VolumeOnNode) => Err(Failure::new(
+                StatusCode::CONFLICT,
+                "the sandbox's node is down, and only that has its volume; kill it, or wait for the node",
             )),
             Route::Refuse(Unreachable::NeedsResume) => Err(Failure::new(
                 StatusCode::CONFLICT,

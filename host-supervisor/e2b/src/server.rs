@@ -12,6 +12,7 @@ use axum::extract::Request;
 
 use crate::failure::{Failure, Outcome};
 use crate::notes::Notes;
+use crate::volume_content::VolumeThreads;
 use crate::wire::{
     ACCESS_TOKEN, API_KEY, ENVD_PORT, INTERPRETER_PORT, SANDBOX_ID, SANDBOX_PORT, TRAFFIC_TOKEN, authority,
     header,
@@ -31,6 +32,7 @@ pub struct Server {
     pub domain_and_port: String,
     pub scheme: &'static str,
     pub is_on_loopback: bool,
+    pub volume_threads: VolumeThreads,
 }
 
 impl Server {

@@ -26,3 +26,6 @@ pub fn authority(request: &Request) -> &str {
     let in_target = request.uri().authority().map(|authority| authority.as_str());
     in_target.or(header(request.headers(), HOST.as_str())).unwrap_or_default()
 }
+
+/// This is the purpose of the bearer token that opens one volume's contents.
+pub const VOLUME_TOKEN: &str = "volume";

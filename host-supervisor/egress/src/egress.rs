@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use airlock_common::OPERATOR;
 use airlock_common::error::{Result, error};
+use airlock_common::fence::Fence;
 use airlock_common::locks::lock;
 use airlock_common::task::BoxFuture;
 use tokio::sync::watch;
@@ -142,8 +143,12 @@ impl Egress {
     }
 
     /// The operator's sandboxes belong to no cluster, so no fence stops them.
+    pub fn fence(&self) -> Option<&Fence> {
+        (self.owner != OPERATOR).then_some(&self.gateway.fence)
+    }
+
     pub fn check_fence(&self) -> Result<()> {
-        if self.owner == OPERATOR { Ok(()) } else { self.gateway.fence.check() }
+        self.fence().map_or(Ok(()), Fence::check)
     }
 
     /// Returns the policy for a new lookup, connection or request, which obeys the config as it is now.

@@ -16,6 +16,8 @@ pub struct Cluster {
     /// Tells clusters apart that share an etcd or a bucket.
     pub name: Option<String>,
     pub lease: Option<Time>,
+    /// Every node has this folder of a shared file system, and keeps keys' volumes in it.
+    pub volumes: Option<PathBuf>,
     pub etcd: Etcd,
     pub bucket: Bucket,
 }

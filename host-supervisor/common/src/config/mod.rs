@@ -8,10 +8,11 @@ mod e2b;
 mod egress;
 mod quota;
 mod registry;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fmt, fs, io};
 
@@ -25,6 +26,7 @@ pub use self::e2b::E2b;
 pub use self::egress::Egress;
 pub use self::quota::Quota;
 pub use self::registry::Registry;
+pub use self::volumes::Volumes;
 use crate::OPERATOR;
 use crate::error::{Context, Result, error};
 use crate::home::Home;
@@ -44,6 +46,7 @@ pub struct Config {
     pub e2b: E2b,
     pub pool: Pool,
     pub storage: Storage,
+    pub volumes: Volumes,
     pub history: History,
     pub limits: Limits,
     /// These are by owner. Each key that an owner's table lacks comes from the one named `default`.
@@ -212,10 +215,15 @@ impl Config {
             &mut config.firecracker.jailer,
             &mut config.qemu.binary,
             &mut config.debian.keyring,
+            config.cluster.as_mut().map_or(&mut None, |cluster| &mut cluster.volumes),
         ] {
             *path = path.take().map(|relative| home.path().join(relative));
         }
         Ok(config)
+    }
+
+    pub fn shared_volumes(&self) -> Option<&Path> {
+        self.cluster.as_ref()?.volumes.as_deref()
     }
 
     /// The operator has no quota.

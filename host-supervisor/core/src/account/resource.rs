@@ -101,7 +101,7 @@ impl Resource {
             _ if wanted > max => {
                 return Err(error!(Invalid, "{limit}, and this needs {}; ask for less", self.show(wanted)));
             }
-            Storage => "remove snapshots, templates or paused sandboxes",
+            Storage => "remove snapshots, templates, volumes or paused sandboxes",
             Records => "remove sandboxes, snapshots, templates or secrets",
             Sandboxes | Cpus | Memory | Disk | Spares => {
                 return Err(at_capacity(format_args!("{full}; remove a sandbox")));

@@ -65,6 +65,8 @@ enum Gate {
     Open,
     /// A snapshot is being taken. Requests wait, and that wait is not held against the agent.
     Held,
+    /// It is still held, and the guest has quiesced.
+    Disconnected,
     /// The agent does not answer. Requests fail until it does.
     Hung(Error),
     /// The guest is gone for good, for this reason.
@@ -75,7 +77,18 @@ enum Gate {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Caller {
     Supervisor,
+    /// The guest needs its volumes to quiesce.
+    Volumes,
     User,
+}
+
+impl Gate {
+    fn stops(&self, caller: Caller) -> bool {
+        matches!(
+            (self, caller),
+            (Self::Held, Caller::User) | (Self::Disconnected, Caller::User | Caller::Volumes)
+        )
+    }
 }
 
 /// Spaces out retries, and ends them.
@@ -136,6 +149,11 @@ impl Guest {
     /// Drops the link. While the gate is held, no user's request opens another.
     pub async fn disconnect(&self) {
         let _no_dialer = self.dialing.lock().await;
+        self.gate.send_modify(|gate| {
+            if matches!(gate, Gate::Held) {
+                *gate = Gate::Disconnected;
+            }
+        });
         self.drop_link();
     }
 
@@ -169,11 +187,11 @@ impl Guest {
     pub(super) async fn client(&self, caller: Caller, retries: &mut Retries) -> Result<Client, Status> {
         let _only_dialer = loop {
             let dialing = self.dialing.lock().await;
-            if caller == Caller::Supervisor || !matches!(*self.gate.borrow(), Gate::Held) {
+            if !self.gate.borrow().stops(caller) {
                 break dialing;
             }
             drop(dialing);
-            let _ = self.gate.subscribe().wait_for(|gate| !matches!(gate, Gate::Held)).await;
+            let _ = self.gate.subscribe().wait_for(|gate| !gate.stops(caller)).await;
             retries.first_failure = None;
         };
         let up = self

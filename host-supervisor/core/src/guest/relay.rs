@@ -48,7 +48,12 @@ pub async fn relay(
 ) {
     lock(&guest.rest).interrupt();
     let tracked = Mutex::new(guest.recorder.get().and_then(|recorder| recorder.track(&open)));
-    let relay = Relay { position: Mutex::new(Position::new(open)), tracked, events, done: Notify::new() };
+    let caller = match open.work.as_ref().and_then(|work| work.kind.as_ref()) {
+        Some(work::Kind::Volumes(_)) => Caller::Volumes,
+        _ => Caller::User,
+    };
+    let relay =
+        Relay { caller, position: Mutex::new(Position::new(open)), tracked, events, done: Notify::new() };
     let relaying = async {
         let mut retries = Retries::new(RETRY_DEADLINE);
         loop {
@@ -96,6 +101,7 @@ impl From<Status> for Stop {
 }
 
 struct Relay {
+    caller: Caller,
     position: Mutex<Position>,
     tracked: Mutex<Option<TrackedJob>>,
     events: Events,
@@ -119,7 +125,7 @@ impl Relay {
         retries: &mut Retries,
         requests: &mut (impl Stream<Item = ToJob> + Unpin),
     ) -> Result<(), Stop> {
-        let mut client = guest.client(Caller::User, retries).await.map_err(Stop::Broken)?;
+        let mut client = guest.client(self.caller, retries).await.map_err(Stop::Broken)?;
         let (to_guest, queued) = mpsc::channel(16);
         let handshake = tokio_stream::iter(self.position().handshake()).map(ToJob::from);
         let from_guest = async {

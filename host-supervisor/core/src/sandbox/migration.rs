@@ -10,7 +10,7 @@ use tokio::task::block_in_place;
 
 use super::task::SandboxTask;
 use crate::integrity;
-use crate::layout::{DISK_FILE, NAMES_FILE, disk_path, names_path};
+use crate::layout::{DISK_FILE, JOURNAL_FILE, NAMES_FILE, disk_path, journal_path, names_path};
 use crate::records::{SandboxRecord, SaveInfo, State, Upload};
 use crate::remote::{UploadGuard, Uploaded};
 
@@ -38,6 +38,11 @@ impl SandboxTask {
         files.extend(
             Some((NAMES_FILE, names_path(&self.deps.home, next))).filter(|(_, names)| names.exists()),
         );
+        // Only a paused guest's journal is no newer than its memory.
+        let journal = journal_path(&self.deps.home, next);
+        if memory.is_some() && disk == disk_path(&self.deps.home, next) && journal.exists() {
+            files.push((JOURNAL_FILE, journal));
+        }
         let Uploaded { guard, manifest, bytes_sent } =
             self.unless_evicted(storage.upload(next, files)).await?;
         self.deps.monitor.count_upload(bytes_sent);
@@ -94,6 +99,7 @@ impl SandboxTask {
             fs::create_dir(self.folder())?;
             fs::rename(scratch.path().join(DISK_FILE), disk_path(&deps.home, &next))?;
             let _ = fs::rename(scratch.path().join(NAMES_FILE), names_path(&deps.home, &next));
+            let _ = fs::rename(scratch.path().join(JOURNAL_FILE), journal_path(&deps.home, &next));
             if let State::Paused { folder: Some(memory), .. } = &next.state {
                 integrity::add_checksums(scratch.path())?;
                 files::commit(scratch.path(), &self.folder().join(memory))?;

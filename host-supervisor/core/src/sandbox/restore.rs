@@ -71,6 +71,7 @@ impl SandboxTask {
             egress: next.setup.egress,
             keep_checkpoints: next.setup.keep_checkpoints,
             trace_commands: next.setup.trace_commands,
+            mounts: next.setup.mounts,
             ..from
         };
         next.disk = format!("{DISK_FILE}-{}", ids::new());
@@ -134,7 +135,7 @@ impl SandboxTask {
             return Err(error.with_prefix("the sandbox was not rolled back"));
         }
         self.switch_to(next, live).await?;
-        self.live.iter_mut().for_each(|live| live.connect(&self.egress, names.clone()));
+        self.live.iter_mut().for_each(|live| live.connect_as(&self.deps.home, &self.record, &self.egress));
         Ok(())
     }
 

@@ -59,6 +59,7 @@ pub fn export(home: &Home, snapshot: &Snapshot, out: impl Write) -> io::Result<(
 
     let mut record = snapshot.record.clone();
     record.setup.egress = Rules::default();
+    record.setup.mounts.clear();
     record.trigger = None;
     let record = serde_json::to_vec(&record)?;
     let mut header = tar::Header::new_gnu();
@@ -168,8 +169,9 @@ fn sanitize(mut record: SnapshotRecord, trust: bool) -> Result<SnapshotRecord> {
     }
     crate::records::check_env(&record.setup.env)?;
     record.setup.config.check().map_err(image::from_builder)?;
-    // No file may open the way out, or claim a secret of this home.
+    // No file may open the way out, or claim a secret, a volume or a folder of this host.
     record.setup.egress = Rules::default();
+    record.setup.mounts.clear();
     record.manifest = None;
     // An import stays until it is removed, whatever took the checkpoint.
     record.trigger = None;
@@ -197,6 +199,7 @@ mod tests {
 
     const RECORD: &str = r#"{"id": "", "owner": "", "name": "", "created_ms": 0, "sandbox": "a\u001b", "parent": null,
         "saved": null, "has_memory": true, "stopped_ms": 0, "setup": {"template": "", "image": "../..", "backend": "qemu",
+        "mounts": [{"source": {"folder": "/etc"}, "path": "/a", "read_only": false}],
         "agent": "", "env": {}, "labels": {"team": "ops"}, "idle_pause_ms": 0,
         "egress": {"allow": ["*"], "deny": [], "secrets": ["KEY"]},
         "machine": {"cpus": 1, "memory_bytes": 268435456, "disk_bytes": 67108864}}}"#;
@@ -231,6 +234,7 @@ mod tests {
         );
         assert!(record.setup.labels.is_empty() && record.setup.idle_pause_ms.is_none());
         assert_eq!(record.setup.egress, Rules::default());
+        assert!(record.setup.mounts.is_empty());
     }
 
     #[test]

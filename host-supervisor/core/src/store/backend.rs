@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::mounts::{Location, VolumeRecord};
 use crate::records::{KeyRecord, SandboxRecord, SnapshotRecord, TemplateRecord};
 
 pub trait Record: Serialize + DeserializeOwned + Sync {
@@ -71,3 +72,4 @@ record!(SandboxRecord, "sandbox", has_node: true, shared: |sandbox| sandbox.plac
 record!(SnapshotRecord, "snapshot", has_node: false, shared: |snapshot| snapshot.manifest.is_some());
 record!(SecretRecord, "secret", has_node: false, shared: |secret| secret.owner != OPERATOR);
 record!(KeyRecord, "key", has_node: false, shared: |_| true);
+record!(VolumeRecord, "volume", has_node: false, shared: |volume| volume.location != Location::Home);

@@ -17,6 +17,7 @@ use super::launch::new_record;
 use super::registry::Supervisor;
 use crate::launcher::StartPlan;
 use crate::layout::NAMES_FILE;
+use crate::mounts::{Mount, Wanted};
 use crate::pool::SpareSpec;
 use crate::records::{SandboxRecord, Setup, TimeoutPolicy, check_env, check_env_over};
 use crate::sandbox::Sandbox;
@@ -41,6 +42,7 @@ pub struct CreateRequest {
     pub egress: Rules,
     pub keep_checkpoints: Option<u32>,
     pub trace_commands: bool,
+    pub mounts: Vec<Mount<Wanted>>,
     pub timeout_policy: Option<TimeoutPolicy>,
     pub notes: serde_json::Value,
 }
@@ -70,6 +72,7 @@ impl Supervisor {
                 egress,
                 keep_checkpoints,
                 trace_commands,
+                mounts,
                 timeout_policy,
                 notes,
             } = request;
@@ -79,6 +82,7 @@ impl Supervisor {
             let _name = self.reserve(&name)?;
             let config = Config::load(&self.home)?;
             let egress = self.gateway.prepare(&owner, egress)?;
+            let mounts = self.volumes.resolve(&owner, mounts, &config)?;
             let vmm = self.launcher.vmm(choice, &config, progress).await?;
             let wanted =
                 BuildRequest { backend: choice, docker_config, ..BuildRequest::of_image(&owner, &template) };
@@ -113,6 +117,7 @@ impl Supervisor {
                 egress,
                 keep_checkpoints,
                 trace_commands,
+                mounts,
             };
             let expires_ms = ttl_ms.map(|ttl| units::now_ms().saturating_add(ttl));
             let record = SandboxRecord {

@@ -41,6 +41,10 @@ impl Supervisor {
     /// Returns the bytes freed, here and in a cluster's bucket.
     pub async fn collect_garbage(&self) -> Result<u64> {
         let here = self.collect_local_garbage().await?;
+        // A node that has no lease may not know the cluster's volumes.
+        if self.fence().is_open() {
+            block_in_place(|| self.volumes.collect_garbage())?;
+        }
         block_in_place(airlock_common::heap::trim);
         block_in_place(|| BlockStore(&self.home).trim());
         match &self.storage {

@@ -127,7 +127,11 @@ impl Supervisor {
 
     async fn bind(&self, mut live: LiveVm, record: &SandboxRecord, deadline: Duration) -> Result<Started> {
         let (egress, hooks) = self.new_egress(record);
-        let bound = guest::within(deadline, live.bind(&self.home, record, &egress, false)).await;
+        let binding = async {
+            live.bind(&self.home, record, &egress, false).await?;
+            live.check_mounts(&record.setup).await
+        };
+        let bound = guest::within(deadline, binding).await;
         crash::point("create.bound");
         if let Err(error) = bound {
             live.end(error.clone()).await;

@@ -24,6 +24,7 @@ use crate::keys::Keys;
 use crate::launcher::Launcher;
 use crate::live_vm::LiveVm;
 use crate::monitor::Monitor;
+use crate::mounts::VolumeRecord;
 use crate::pool::Pool;
 use crate::records::SandboxRecord;
 use crate::remote::{Remote, RemoteStorage};
@@ -32,6 +33,7 @@ use crate::secrets::Secrets;
 use crate::snapshot::Snapshots;
 use crate::store::Store;
 use crate::template::{BuildVms, Caches, Templates};
+use crate::volumes::Volumes;
 
 /// The supervisor owns the parts, and gives each what it needs. No part sees the supervisor.
 pub struct Supervisor {
@@ -44,6 +46,7 @@ pub struct Supervisor {
     pub(super) history: Arc<History>,
     pub(super) snapshots: Arc<Snapshots>,
     pub(super) templates: Templates,
+    pub(super) volumes: Arc<Volumes>,
     pub(super) pool: Arc<Pool>,
     pub(super) new_disks: mpsc::UnboundedSender<PathBuf>,
     pub(super) storage: Option<Arc<dyn RemoteStorage>>,
@@ -117,6 +120,7 @@ impl Supervisor {
         let supervisor = Arc::new(Self {
             secrets: Secrets::load(&home, store.clone(), gateway.clone(), &ledger)?,
             templates: Templates::new(build_vms, store.clone(), storage.clone()),
+            volumes: Volumes::load(&home, store.clone(), remote.as_ref().map(|remote| remote.node.clone()))?,
             pool: Arc::new(Pool::new(home.clone(), gateway.clone(), monitor.clone())),
             new_disks: new_disks::start(store.clone()),
             node: remote.map(|remote| remote.node),
@@ -184,6 +188,23 @@ impl Supervisor {
         &self.secrets
     }
 
+    pub fn volumes(&self) -> &Arc<Volumes> {
+        &self.volumes
+    }
+
+    /// Unless `is_forced`, it refuses while a sandbox on this host has the volume mounted.
+    pub async fn remove_volume(&self, volume: &VolumeRecord, is_forced: bool) -> Result<()> {
+        let has_it =
+            |record: &SandboxRecord| record.setup.mounts.iter().any(|mount| mount.volume() == Some(volume));
+        match self.list().iter().find(|sandbox| !is_forced && sandbox.with_record(has_it)) {
+            Some(user) => {
+                Err(Refusal::VolumeInUse { name: volume.name.clone(), sandbox: user.id().into() }
+                    .into_error())
+            }
+            None => self.volumes.remove(volume).await,
+        }
+    }
+
     pub fn fence(&self) -> &Fence {
         &self.fence
     }
@@ -202,6 +223,7 @@ impl Supervisor {
     pub async fn reload_shared(&self) -> Result<()> {
         tokio::task::block_in_place(|| self.keys.reload())?;
         self.secrets.reload()?;
+        self.volumes.reload()?;
         self.templates.reload()?;
         self.snapshots.reload()
     }

@@ -8,6 +8,7 @@ mod requests;
 mod routing;
 mod sandboxes;
 mod scope;
+mod volumes;
 
 pub use self::build_jobs::{BuildJob, BuildPhase, BuildStatus};
 pub use self::builds::BuildSpec;

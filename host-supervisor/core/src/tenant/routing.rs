@@ -10,6 +10,7 @@ use airlock_common::error::Result;
 
 use super::scope::{Tenant, Tenants};
 use crate::cluster::{Cluster, Requirements};
+use crate::mounts::{Location, VolumeRecord};
 use crate::records::{SandboxRecord, State};
 
 /// What a request wants of a sandbox.
@@ -40,6 +41,8 @@ pub enum Unreachable {
     NoSnapshot,
     /// Only a resume gives up what happened since the last snapshot.
     NeedsResume,
+    /// The sandbox has a volume that only its node has.
+    VolumeOnNode,
 }
 
 /// What to do about a sandbox whose node has no lease.
@@ -90,6 +93,22 @@ impl Router<'_> {
     /// If no node has room, this node's own refusal says so.
     pub fn to_new_sandbox(&self, requirements: &Requirements) -> Route {
         self.to_node(self.cluster.best_node(requirements))
+    }
+
+    /// A volume whose node is gone can still be removed, by any node.
+    pub fn to_volume(&self, volume: &VolumeRecord, is_removal: bool) -> Route {
+        match &volume.location {
+            Location::Node(node) if !is_removal || self.cluster.is_alive(node) => {
+                self.to_node(Some(node.clone()))
+            }
+            _ => Route::Here,
+        }
+    }
+
+    /// A new volume joins its owner's others, so that one sandbox can mount them all.
+    pub fn to_new_volume(&self, tenant: &Tenant) -> Route {
+        let newest = tenant.volumes().pop().filter(|_| !self.is_forwarded);
+        newest.map_or(Route::Here, |volume| self.to_volume(&volume, true))
     }
 
     pub fn fits_here(&self, requirements: &Requirements) -> bool {
@@ -182,6 +201,9 @@ impl Router<'_> {
             Orphan::Describe => return Ok(Route::Describe(cluster.effective_record(&record).into())),
             Orphan::LeaveAlone => return Ok(Route::Here),
             Orphan::Refuse(reason) => return Ok(Route::Refuse(reason)),
+            Orphan::TakeOverWhereItFits if requirements.volume_node().is_some() => {
+                return Ok(Route::Refuse(Unreachable::VolumeOnNode));
+            }
             Orphan::TakeOverWhereItFits if !cluster.fits_here(&requirements) => {
                 if let node @ Some(_) = cluster.best_node(&requirements) {
                     return Ok(self.to_node(node));

@@ -14,6 +14,7 @@ use airlock_vmm::Size;
 use super::scope::Tenant;
 use crate::account::{self, Usage};
 use crate::launcher::RestoreOptions;
+use crate::mounts::{Mount, Wanted};
 use crate::records::{SandboxRecord, State, TimeoutPolicy, check_env_over, with_idempotency_key};
 use crate::sandbox::{Request, Sandbox};
 use crate::snapshot::Snapshot;
@@ -40,6 +41,8 @@ pub struct NewSandbox {
     pub env: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
     pub egress: Rules,
+    /// If there are none, a sandbox from a snapshot has that one's.
+    pub mounts: Vec<Mount<Wanted>>,
     pub ttl_ms: u64,
     pub timeout_policy: TimeoutPolicy,
     /// The front end's own fields, as an object.
@@ -98,7 +101,7 @@ impl Tenant {
     }
 
     async fn create_now(&self, new: NewSandbox) -> Result<Sandbox> {
-        let NewSandbox { from, env, labels, egress, ttl_ms, timeout_policy, notes } = new;
+        let NewSandbox { from, env, labels, egress, mounts, ttl_ms, timeout_policy, notes } = new;
         match from {
             StartFrom::Template { name, size, backend } => {
                 let request = CreateRequest {
@@ -119,6 +122,7 @@ impl Tenant {
                     env,
                     labels,
                     egress,
+                    mounts,
                     notes,
                 };
                 self.supervisor().create(request, &Progress::silent()).await
@@ -127,7 +131,15 @@ impl Tenant {
                 self.check_owns(&snapshot.record.owner)?;
                 let setup = &snapshot.record.setup;
                 check_env_over(&[&setup.config.env, &setup.env], &env)?;
+                let volumes = self.supervisor().volumes();
+                let mounts = match mounts.is_empty() {
+                    true => {
+                        volumes.check_here(&setup.mounts, &self.config()?).map(|()| setup.mounts.clone())?
+                    }
+                    false => volumes.resolve(&self.owner, mounts, &self.config()?)?,
+                };
                 let adjust = move |record: &mut SandboxRecord| {
+                    record.setup.mounts = mounts.clone();
                     record.setup.env.extend(env.clone());
                     record.setup.labels = labels.clone();
                     record.setup.egress = egress.clone();

@@ -13,6 +13,10 @@ pub fn advice(refusal: &Refusal) -> String {
             "; `airlock template ls` lists them, and an image needs its :TAG".into()
         }
         Refusal::NoSecret(_) => "; `airlock secret ls` lists them, and `airlock secret set` adds one".into(),
+        Refusal::NoVolume(_) => {
+            "; `airlock volume ls` lists them, and `airlock volume create` makes one".into()
+        }
+        Refusal::VolumeInUse { .. } => ", or add --force".into(),
         Refusal::NoKey => "; `airlock key ls` lists them".into(),
         Refusal::NoNode(_) => "; `airlock node ls` lists them".into(),
         Refusal::SandboxNameTaken(name) => format!(", or `airlock rm {name}`"),

@@ -81,6 +81,7 @@ pub fn create(request: host::CreateRequest) -> Result<CreateRequest> {
         egress: super::egress::rules(request.egress),
         keep_checkpoints: Some(request.keep_checkpoints).filter(|&count| count > 0),
         trace_commands: request.trace_commands,
+        mounts: request.mounts.into_iter().map(super::volumes::wanted).collect::<Result<_>>()?,
         timeout_policy: None,
         notes: serde_json::Value::Null,
         ttl_ms: Some(request.ttl_ms).filter(|&ttl| ttl > 0),
@@ -123,6 +124,7 @@ pub fn sandbox(supervisor: &Supervisor, sandbox: &Sandbox) -> host::Sandbox {
         user: setup.config.user.clone(),
         workdir: setup.config.workdir.clone(),
         trace_commands: setup.trace_commands,
+        mounts: setup.mounts.iter().cloned().map(super::volumes::mount).collect(),
         held: record.is_held,
         egress_advice: super::egress::advice(sandbox),
     }

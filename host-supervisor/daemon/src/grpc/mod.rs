@@ -11,6 +11,7 @@ mod serve;
 mod service;
 mod templates;
 mod transfer;
+mod volumes;
 
 pub use self::advice::advice;
 pub use self::service::Api;

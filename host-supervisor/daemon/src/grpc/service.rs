@@ -24,7 +24,7 @@ use tracing::Instrument;
 
 use super::exposure::Exposure;
 use super::reply::{Answer, Replies, Steps, in_steps, status, uncancellable};
-use super::{convert, egress, follow, nodes, serve, templates, transfer};
+use super::{convert, egress, follow, nodes, serve, templates, transfer, volumes};
 
 pub struct Api {
     supervisor: Arc<Supervisor>,
@@ -363,6 +363,30 @@ impl supervisor_server::Supervisor for Api {
         let supervisor = &self.supervisor;
         let secret = supervisor.secrets().remove(OPERATOR, &request.get_ref().name).await.map_err(status)?;
         Ok(Response::new(egress::secret(&secret)))
+    }
+
+    async fn create_volume(&self, request: Request<host::CreateVolumeRequest>) -> Answer<host::Volume> {
+        let supervisor = self.supervisor.clone();
+        let host::CreateVolumeRequest { name, size_bytes } = request.into_inner();
+        let bytes = Some(size_bytes).filter(|&bytes| bytes > 0);
+        let made =
+            uncancellable(async move { supervisor.volumes().create(OPERATOR, &name, bytes).await }).await?;
+        Ok(made.map(|volume| volumes::describe(volume, Some(0))))
+    }
+
+    async fn list_volumes(&self, _: Request<Empty>) -> Answer<host::VolumeList> {
+        let supervisor = self.supervisor.clone();
+        blocking(move || volumes::list(&supervisor)).await.map(Response::new).map_err(status)
+    }
+
+    async fn remove_volume(&self, request: Request<host::RemoveVolumeRequest>) -> Answer<host::Volume> {
+        let supervisor = self.supervisor.clone();
+        let host::RemoveVolumeRequest { volume, force } = request.into_inner();
+        let volume = supervisor.volumes().find(&volume).map_err(status)?;
+        uncancellable(async move {
+            supervisor.remove_volume(&volume, force).await.map(|()| volumes::describe(volume, None))
+        })
+        .await
     }
 
     async fn serve(&self, request: Request<host::ServeRequest>) -> Answer<Steps> {

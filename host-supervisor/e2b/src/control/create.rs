@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use airlock_core::mounts::{Mount, Wanted};
 use airlock_core::records::TimeoutPolicy;
 use airlock_core::template::BASE;
 use airlock_core::tenant::{NewSandbox, StartFrom, Tenant};
@@ -42,6 +43,7 @@ struct CreateParams {
     network: Option<Network>,
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
+    volume_mounts: Option<Vec<VolumeMount>>,
     /// A token is needed whatever this says, and SDKs send any that they are given.
     #[serde(rename = "secure")]
     _secure: IgnoredAny,
@@ -50,6 +52,23 @@ struct CreateParams {
     _mcp: IgnoredAny,
     #[serde(flatten)]
     unknown: UnknownFields,
+}
+
+#[derive(Deserialize)]
+struct VolumeMount {
+    name: String,
+    path: String,
+    #[serde(flatten)]
+    unknown: UnknownFields,
+}
+
+impl VolumeMount {
+    fn translate(self, tenant: &Tenant) -> Outcome<Mount<Wanted>> {
+        self.unknown.refuse()?;
+        // SDKs take a 404 here for a missing template.
+        tenant.volume_named(&self.name).map_err(Failure::invalid)?;
+        Ok(Mount { source: Wanted::Volume(self.name), path: self.path, read_only: false })
+    }
 }
 
 #[derive(Deserialize)]
@@ -92,6 +111,12 @@ fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<New
     let egress = network.egress(tenant, new.allow_internet_access, &mut notes)?;
     let env = new.env_vars.unwrap_or_default();
     let labels = new.metadata.unwrap_or_default();
+    let mounts = new
+        .volume_mounts
+        .into_iter()
+        .flatten()
+        .map(|mount| mount.translate(tenant))
+        .collect::<Outcome<_>>()?;
     let notes = notes.to_value();
     let size = size(new.cpu_count, new.memory_mb);
 
@@ -111,7 +136,7 @@ fn translate(server: &Server, tenant: &Tenant, new: CreateParams) -> Outcome<New
             backend: server.backend,
         },
     };
-    Ok(NewSandbox { from, env, labels, egress, ttl_ms, timeout_policy, notes })
+    Ok(NewSandbox { from, env, labels, egress, mounts, ttl_ms, timeout_policy, notes })
 }
 
 #[derive(Deserialize)]

@@ -22,6 +22,11 @@ use crate::wire::{ACCESS_TOKEN, ENVD_VERSION, TRAFFIC_TOKEN};
 fn summary(record: &SandboxRecord) -> Value {
     let machine = record.setup.machine;
     let is_running = record.is_running();
+    let mounts = record
+        .setup
+        .mounts
+        .iter()
+        .filter_map(|mount| Some(json!({"name": mount.volume()?.name, "path": mount.path})));
     json!({
         "sandboxID": record.id,
         "templateID": record.setup.template,
@@ -38,6 +43,7 @@ fn summary(record: &SandboxRecord) -> Value {
         "memoryMB": machine.memory_bytes / MIB,
         "diskSizeMB": machine.disk_bytes / MIB,
         "metadata": record.setup.labels,
+        "volumeMounts": Value::from_iter(mounts),
     })
 }
 

@@ -18,6 +18,7 @@ mod snapshots;
 mod templates;
 mod times;
 mod uploads;
+mod volumes;
 
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
@@ -29,6 +30,7 @@ pub use self::describe::with_tokens;
 use self::extract::App;
 pub use self::metrics::{LatestSamples, sampled_ids};
 pub use self::names::find_snapshot;
+pub use self::times::timestamp;
 pub use self::uploads::signer as upload_signer;
 use crate::failure::{Failure, Outcome, unimplemented};
 use crate::server::Shared;
@@ -57,6 +59,8 @@ pub fn routes(server: Shared) -> Router {
         .route("/snapshots", get(snapshots::list))
         .route("/secrets", get(secrets::list).post(secrets::create))
         .route("/secrets/{id}", get(secrets::info).post(secrets::update).delete(secrets::remove))
+        .route("/volumes", get(volumes::list).post(volumes::create))
+        .route("/volumes/{id}", get(volumes::info).delete(volumes::remove))
         .route("/templates", get(catalog::list))
         .route("/v2/templates", get(catalog::page))
         .route("/templates/{id}", get(catalog::info).patch(templates::update).delete(templates::remove))

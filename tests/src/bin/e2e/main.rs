@@ -41,6 +41,7 @@ mod storage;
 mod templates;
 mod tenants;
 mod terminal;
+mod volumes;
 mod vsock;
 mod workspaces;
 
@@ -147,6 +148,7 @@ fn main() -> ExitCode {
         rewind::tests(),
         agents::tests(),
         workspaces::tests(),
+        volumes::tests(),
         e2b::tests(),
         mcp::tests(),
         pool::tests(),
