@@ -21,6 +21,7 @@ OPERATIONS = [
 ]
 CONTROL = [(method, path) for method, path, operation in OPERATIONS if operation["tags"] == ["control"]]
 INSIDE = [(method, path) for method, path, operation in OPERATIONS if operation["tags"] == ["sandbox"]]
+CONTENT = [(method, path) for method, path, operation in OPERATIONS if operation["tags"] == ["volume"]]
 WRONG_KEY = "e2b_" + "0" * 40
 
 
@@ -33,12 +34,18 @@ def victim(server):
         secret = e2b.Secret.create("victims-secret", "its-value")
         e2b.Template.build(e2b.Template().from_template("base"), "victims-template")
         build = server.api("POST", "/v3/templates", {"name": "victims-template"}).json()["buildID"]
-        yield types.SimpleNamespace(sandbox=sandbox, snapshot=snapshot, secret=secret.secret_id, build=build)
+        volume = e2b.Volume.create("victims-volume")
+        volume.write_file("private", "of the victim")
+        yield types.SimpleNamespace(
+            sandbox=sandbox, snapshot=snapshot, secret=secret.secret_id, build=build, volume=volume
+        )
         # The walks have changed nothing.
         assert sh(sandbox, "cat private") == "of the victim"
         assert e2b.Secret.get_info(secret.secret_id).version == 1
         assert [tag.tag for tag in e2b.Template.get_tags("victims-template")] == ["default"]
         assert not e2b.Template.get_info("victims-template").public
+        assert volume.read_file("private") == "of the victim"
+        assert e2b.Volume.destroy(volume.volume_id)
         assert e2b.Sandbox.delete_snapshot(snapshot)
         assert e2b.Secret.destroy("victims-secret")
         assert e2b.Template.delete("victims-template")
@@ -52,6 +59,8 @@ def aimed(path, victim):
         return path.format(id=victim.sandbox.sandbox_id)
     if "/secrets/" in path:
         return path.format(id=victim.secret)
+    if path.startswith("/volume"):
+        return path.format(id=victim.volume.volume_id)
     return path.format(id="victims-template", alias="victims-template", build=victim.build, hash="abc")
 
 
@@ -67,18 +76,20 @@ def body_for(method, path):
 
 def test_the_document_has_every_route_that_is_served():
     source = ROOT / "host-supervisor/e2b/src"
-    routers = (source / "control/mod.rs").read_text() + (source / "envd/mod.rs").read_text()
+    routers = "".join(
+        (source / name / "mod.rs").read_text() for name in ["control", "envd", "volume_content"]
+    )
     served = {("PUT", "/templates/{id}/files/{hash}")}
     for path, handlers in re.findall(r'\.route\("?([^",]+)"?, (.*)', routers):
         methods = re.findall(r"\b(get|post|put|patch|delete)\(", handlers)
         served |= {(method.upper(), "/files" if path == "FILES_ROUTE" else path) for method in methods}
-    assert served == {*CONTROL, *INSIDE}
+    assert served == {*CONTROL, *INSIDE, *CONTENT}
 
 
 @pytest.mark.parametrize("key", [None, "", WRONG_KEY])
 def test_no_route_answers_without_a_key(server, victim, key):
     headers = {} if key is None else {"X-API-Key": key}
-    for method, path in CONTROL + INSIDE:
+    for method, path in CONTROL + INSIDE + CONTENT:
         reply = server.request(method, aimed(path, victim), headers, body_for(method, path))
         assert (reply.status, reply.json().keys()) == (401, {"code", "message"}), (method, path)
 
@@ -94,7 +105,7 @@ def test_another_owners_key_gets_nothing(home, server, victim):
             assert (reply.status, reply.json()) == (200, {"sandboxes": {}})
         elif method == "GET" and "{" not in path:
             assert (reply.status, reply.json()) == (200, []), path
-        elif path in {"/secrets", "/v3/templates"}:
+        elif path in {"/secrets", "/v3/templates", "/volumes"}:
             assert (reply.status, any(name.encode() in reply.body for name in names)) == (400, False)
         else:
             assert reply.status == 404, (method, path, reply.body)
@@ -117,6 +128,23 @@ def test_only_its_own_token_opens_a_sandbox(home, server, victim, create):
             for query in ["?path=private", "?path=private&signature=v1_forged"]:
                 reply = server.request(method, path + query, headers, {"path": "private"})
                 assert reply.status == 401, (method, path, headers)
+
+
+def test_only_its_own_token_opens_a_volume_and_only_its_owner_mounts_it(home, server, victim):
+    key = home.airlock("key", "create")
+    other = server.api("POST", "/volumes", {"name": "other"}, key).json()
+    bearers = [{"Authorization": f"Bearer {token}"} for token in [other["token"], key, server.key, ""]]
+    for method, path in CONTENT:
+        for headers in [{"X-API-Key": key}, {"X-API-Key": server.key}, *bearers]:
+            reply = server.request(
+                method, f"{aimed(path, victim)}?path=private&force=true", headers, {"mode": 0}
+            )
+            assert reply.status == 401, (method, path, headers)
+    home.airlock("volume", "create", "operators")
+    for name in ["victims-volume", victim.volume.volume_id, "operators", "/tmp"]:
+        reply = server.api("POST", "/sandboxes", {"volumeMounts": [{"name": name, "path": "/data"}]}, key)
+        assert (reply.status, "no volume" in reply.json()["message"]) == (400, True), name
+    home.airlock("volume", "rm", "operators", other["volumeID"])
 
 
 def test_a_key_cannot_aim_a_secret_that_is_not_its_own(home, server, victim):

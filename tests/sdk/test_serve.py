@@ -27,6 +27,7 @@ def test_serve_prints_the_variables_to_export(server):
     assert server.exports == {
         "E2B_API_URL": url,
         "E2B_SANDBOX_URL": url,
+        "E2B_VOLUME_API_URL": url,
         "E2B_DOMAIN": f"sbx.localhost:{server.port}",
     }
 
@@ -135,7 +136,7 @@ def test_keys_of_one_owner_share_until_the_last_is_removed(home, server):
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
-        ("volumeMounts", {"volumeMounts": [{"name": "data", "path": "/data"}]}),
+        ("readOnly", {"volumeMounts": [{"name": "data", "path": "/data", "readOnly": True}]}),
         ("iam", {"iam": {"tokens": {"a": {"audience": "b", "tokenType": "JWT-SVID"}}}}),
         ("egressProxy", {"network": {"egressProxy": {"address": "other.test:1080"}}}),
         ("dnsServers", {"network": {"dnsServers": ["127.0.0.1"]}}),
@@ -169,9 +170,9 @@ def test_other_routes_refuse_what_is_not_implemented(server, sandbox, name, meth
 
 @pytest.mark.short
 def test_an_unknown_route_is_named_to_those_with_a_key(server):
-    reply = server.api("GET", "/volumes")
-    assert (reply.status, "/volumes" in reply.json()["message"]) == (501, True)
-    assert server.request("GET", "/volumes").status == 401
+    reply = server.api("GET", "/teams")
+    assert (reply.status, "/teams" in reply.json()["message"]) == (501, True)
+    assert server.request("GET", "/teams").status == 401
 
 
 @pytest.mark.parametrize("body", ["{", "[]", '{"templateID": 1}', '{"templateID": "base", "timeout": -1}'])

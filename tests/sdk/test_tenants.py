@@ -24,6 +24,7 @@ pytestmark = pytest.mark.newest
 
 MIB = 1 << 20
 SIZE = {"memoryMB": 256, "cpuCount": 1}
+VOLUME_BYTES = 16 * MIB
 BASE = {"fromTemplate": "base"}
 QUOTAS = {
     "greedy": {
@@ -45,6 +46,7 @@ IN_PLACE = {
     "PUT /sandboxes/{id}/paused-retention",
     "PATCH /templates/{id}",
     "PATCH /v2/templates/{id}",
+    "PATCH /volumecontent/{id}/path",
 }
 # What these make is in the guest, whose size bounds it.
 IN_GUEST = {
@@ -85,7 +87,7 @@ def total(resource):
 
 def configure(home, **greedy):
     quotas = QUOTAS | {"greedy": QUOTAS["greedy"] | greedy}
-    lines = ["[storage]", "auto_init = false"]
+    lines = ["[storage]", "auto_init = false", "[volumes]", f"size = {VOLUME_BYTES}"]
     for owner, quota in quotas.items():
         lines += [f"[quota.{owner}]", *(f"{name} = {amount}" for name, amount in quota.items())]
     home.configure("\n".join(lines) + home.registry.config)
@@ -244,6 +246,24 @@ def secrets(key):
     for name in names:
         assert key.ok("POST", f"/secrets/{name}", {"value": "second"})["currentVersion"] == 2
         key.ok("DELETE", f"/secrets/{name}")
+
+
+@walks("POST /volumes", "PUT /volumecontent/{id}/file", "POST /volumecontent/{id}/dir")
+def volumes(key):
+    made = until_refused(
+        lambda n: key.api("POST", "/volumes", {"name": f"v{n}"}), "storage", waiting_helps=False
+    )
+    first = made[0].json()
+    token = {"Authorization": f"Bearer {first['token']}"}
+    for method, route, body in [("PUT", "file", bytes(MIB)), ("POST", "dir", None)]:
+        target = f"/volumecontent/{first['volumeID']}/{route}?path={route}"
+        statuses = [
+            key.server.request(method, f"{target}{n}", token, body).status
+            for n in range(300 if body is None else 17)
+        ]
+        assert (statuses[0], statuses[-1]) == (201, 507)
+    for reply in made:
+        key.ok("DELETE", f"/volumes/{reply.json()['volumeID']}")
 
 
 @walks("PUT /sandboxes/{id}/network")
