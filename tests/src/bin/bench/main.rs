@@ -8,6 +8,7 @@ mod gateway;
 mod images;
 mod microsandbox;
 mod monitor;
+mod packages;
 mod peer_guest;
 mod peers;
 mod project;
@@ -16,13 +17,14 @@ mod scale;
 mod snapshots;
 mod storage;
 mod turns;
+mod volumes;
 mod workspace;
 
 use std::process::ExitCode;
 
 use airlock_tests::{Home, backend, on_firecracker};
 
-const BENCHMARKS: [(&str, fn()); 23] = [
+const BENCHMARKS: [(&str, fn()); 24] = [
     ("create-cold", create::beside_a_cold_boot),
     ("create-pool", create::from_the_pool),
     ("create-restore", create::beside_the_bare_vmm),
@@ -45,6 +47,7 @@ const BENCHMARKS: [(&str, fn()); 23] = [
     ("snapshots-series", storage::series),
     ("snapshots-io", storage::io),
     ("snapshots-depth", snapshots::depth),
+    ("volumes", volumes::bench),
     ("workspace", workspace::bench),
 ];
 

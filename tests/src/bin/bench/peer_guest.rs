@@ -10,12 +10,13 @@ use airlock_protocol::channel::Channel;
 use airlock_protocol::handshake;
 use airlock_tests::images::{KERNEL_FILE, ROOT_FILE, base_image, initramfs};
 use airlock_tests::network::Port;
-use airlock_tests::{Cmd, Folder, Home, Running, work_folder};
+use airlock_tests::{Cmd, Folder, Home, Running};
 use serde_json::json;
 use tokio::runtime::Runtime;
 
 use crate::bare::{self, Bare};
 use crate::monitor::Monitor;
+use crate::packages::extracted;
 
 /// sshd goes into the background before it listens, and writes its pid file after.
 const SET_UP: &str = "
@@ -45,12 +46,7 @@ impl PeerGuest {
         let base = base_image(home);
         let initramfs = initramfs(home);
         let folder = bare.folder();
-        let packages = work_folder().join("peers.tar");
-        if !packages.exists() {
-            let extract = "--quiet --variant=extract --include=openssh-server,qemu-guest-agent,iproute2 trixie peers.tar";
-            folder.inside(Cmd::new("mmdebstrap").words(extract)).ok();
-            fs::rename(folder.join("peers.tar"), &packages).unwrap();
-        }
+        let packages = extracted("peers.tar", "openssh-server,qemu-guest-agent,iproute2");
         let context = Folder::with("ssh-keygen -q -t ed25519 -N '' -f key");
         fs::hard_link(packages, context.join("peers.tar")).unwrap();
         fs::write(context.join("Dockerfile"), "FROM base\nADD peers.tar /\nCOPY key key.pub /peers/\n")
