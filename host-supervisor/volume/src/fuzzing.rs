@@ -12,6 +12,8 @@ use crate::session::{Export, Session};
 use crate::tree::{Source, Tree};
 
 pub const SECRET: &str = "what lies outside";
+/// Only folders outside the trees have an entry of this name.
+const MARKER: &str = "no guest may list this";
 pub const VOLUME_BYTES: u64 = 256 << 10;
 /// These are the mounts' ids.
 pub const VOLUME: u64 = 0;
@@ -55,6 +57,9 @@ impl Target {
             symlink(top.join("outside"), tree.join("out")).unwrap();
             symlink(top.join("outside/b"), tree.join("secret")).unwrap();
         }
+        for folder in ["", "outside", "volume"] {
+            fs::write(top.join(folder).join(MARKER), "").unwrap();
+        }
         fs::write(top.join("writable/set-id"), "").unwrap();
         fs::set_permissions(top.join("writable/set-id"), fs::Permissions::from_mode(0o4755)).unwrap();
         let mut target = Self { top, untouchable: Vec::new() };
@@ -83,7 +88,7 @@ impl Target {
 
     pub fn check_reply(reply: &Reply) {
         assert!(!reply.data.windows(SECRET.len()).any(|part| part == SECRET.as_bytes()));
-        assert!(!reply.entries.iter().any(|entry| entry.name == b"outside" || entry.name == b"usage"));
+        assert!(!reply.entries.iter().any(|entry| entry.name == MARKER.as_bytes()));
     }
 
     pub fn check(&self) {
