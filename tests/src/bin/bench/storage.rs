@@ -95,6 +95,8 @@ pub fn rollback() {
 /// Two sandboxes take turns, one around its 10th checkpoint and one around its 200th.
 pub fn series() {
     let home = new_home();
+    // The younger sandbox waits for the older, and would meanwhile give back the memory that its checkpoints hash.
+    home.configure("limits.reclaim_after = '1000h'");
     let mut kept = Vec::new();
     let mut step = |sandbox: &Sandbox| {
         small_change(sandbox);
