@@ -17,6 +17,7 @@ tags:
       Inside one sandbox, which the host name 49983-ID.DOMAIN or the header E2b-Sandbox-Id names. Calls use
       the Connect protocol with JSON. The user is the name in a Basic Authorization header, and is `user`
       without one.
+  - { name: volume, description: "One volume's contents. Each route needs that volume's token, and no key." }
 
 paths:
   /sandboxes:
@@ -245,6 +246,91 @@ paths:
         default: { $ref: "#/components/responses/Error" }
     post: { tags: [control], summary: Replace its value, requestBody: *secret, responses: *described }
     delete: { tags: [control], summary: Remove a secret, responses: *done }
+  /volumes:
+    get:
+      tags: [control]
+      summary: List volumes
+      responses:
+        "200":
+          description: All of them, without their tokens.
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/Volume" } } } }
+        default: { $ref: "#/components/responses/Error" }
+    post:
+      tags: [control]
+      summary: Make a volume
+      requestBody:
+        content: { application/json: { schema: { required: [name], properties: { name: { pattern: "^[a-zA-Z0-9_-]{1,128}$" } } } } }
+      responses:
+        "201": { $ref: "#/components/responses/Volume" }
+        default: { $ref: "#/components/responses/Error" }
+  /volumes/{id}:
+    parameters: *id
+    get:
+      tags: [control]
+      summary: Describe a volume
+      responses:
+        "200": { $ref: "#/components/responses/Volume" }
+        default: { $ref: "#/components/responses/Error" }
+    delete: { tags: [control], summary: Remove a volume and its files, responses: *done }
+  /volumecontent/{id}/path:
+    parameters: &inVolume
+      - { name: id, in: path, required: true, schema: { type: string } }
+      - { name: path, in: query, required: true, schema: { type: string } }
+    get:
+      tags: [volume]
+      summary: Describe a file, a folder or a link
+      security: &volumeToken [{ volumeToken: [] }]
+      responses: &volumeEntry
+        "200": { $ref: "#/components/responses/VolumeEntry" }
+        default: { $ref: "#/components/responses/Error" }
+    patch:
+      tags: [volume]
+      summary: Change its owner or mode
+      security: *volumeToken
+      requestBody:
+        content: { application/json: { schema: { properties: { uid: { type: integer }, gid: { type: integer }, mode: { type: integer } } } } }
+      responses: *volumeEntry
+    delete: { tags: [volume], summary: Remove it with all that is in it, security: *volumeToken, responses: *done }
+  /volumecontent/{id}/dir:
+    parameters: *inVolume
+    get:
+      tags: [volume]
+      summary: List a folder
+      security: *volumeToken
+      parameters: [{ name: depth, in: query, schema: { type: integer, minimum: 1, maximum: 10, default: 1 } }]
+      responses:
+        "200":
+          description: Its entries, by path.
+          content: { application/json: { schema: { type: array, items: { $ref: "#/components/schemas/VolumeEntry" } } } }
+        default: { $ref: "#/components/responses/Error" }
+    post:
+      tags: [volume]
+      summary: Make a folder
+      security: *volumeToken
+      parameters: &newEntry
+        - { name: uid, in: query, schema: { type: integer, default: 9090 } }
+        - { name: gid, in: query, schema: { type: integer, default: 9090 } }
+        - { name: mode, in: query, schema: { type: integer }, description: "In decimal. The default lets everyone write." }
+        - { name: force, in: query, schema: { type: boolean }, description: "Make missing parents, and replace a file." }
+      responses: &madeEntry
+        "201": { $ref: "#/components/responses/VolumeEntry" }
+        default: { $ref: "#/components/responses/Error" }
+  /volumecontent/{id}/file:
+    parameters: *inVolume
+    get:
+      tags: [volume]
+      summary: Read a file
+      security: *volumeToken
+      responses:
+        "200": { description: Its bytes., content: { application/octet-stream: {} } }
+        default: { $ref: "#/components/responses/Error" }
+    put:
+      tags: [volume]
+      summary: Write a file
+      security: *volumeToken
+      parameters: *newEntry
+      requestBody: { content: { application/octet-stream: {} } }
+      responses: *madeEntry
   /templates:
     get:
       tags: [control]
@@ -526,6 +612,7 @@ components:
   securitySchemes:
     key: { type: apiKey, in: header, name: X-API-Key, description: From `airlock key create`. }
     token: { type: apiKey, in: header, name: X-Access-Token, description: The sandbox's envdAccessToken. }
+    volumeToken: { type: http, scheme: bearer, description: The volume's token. }
     signature: { type: apiKey, in: query, name: signature, description: Part of a signed URL. }
   parameters:
     metadata: { name: metadata, in: query, schema: { type: string }, description: "KEY=VALUE pairs, as a query of their own." }
@@ -533,7 +620,7 @@ components:
     nextToken: { name: nextToken, in: query, schema: { type: string }, description: The last page's X-Next-Token header. }
   responses:
     Error:
-      description: A refusal. Connect calls give the code as a word. A quota or a rate gives a 429.
+      description: A refusal. Connect calls and volumes' contents give the code as a word. A quota or a rate gives a 429.
       headers:
         Should-Retry: { schema: { type: boolean }, description: Whether waiting may help. }
         Retry-After: { schema: { type: integer }, description: "The seconds to wait, if it may." }
@@ -551,11 +638,28 @@ components:
     Secret:
       description: The secret, without its value.
       content: { application/json: { schema: { $ref: "#/components/schemas/Secret" } } }
+    Volume:
+      description: The volume, with its token.
+      content: { application/json: { schema: { $ref: "#/components/schemas/Volume", required: [token] } } }
+    VolumeEntry:
+      description: What is at the path.
+      content: { application/json: { schema: { $ref: "#/components/schemas/VolumeEntry" } } }
   schemas:
     Seconds: { type: integer, minimum: 0 }
     Strings: { type: array, items: { type: string } }
     Pairs: { type: object, additionalProperties: { type: string } }
     Time: { type: string, format: date-time }
+    Volume:
+      required: [volumeID, name]
+      properties: { volumeID: { type: string }, name: { type: string }, token: { type: string }, domain: { type: string } }
+    VolumeMounts:
+      type: array
+      items: { required: [name, path], properties: { name: { type: string }, path: { type: string } } }
+    VolumeEntry:
+      required: [name, path, type, size, mode, uid, gid, atime, mtime, ctime]
+      properties:
+        type: { enum: [file, directory, symlink, unknown] }
+        target: { type: string, description: Where a link points. }
     NewSandbox:
       type: object
       properties:
@@ -571,6 +675,7 @@ components:
         network: { $ref: "#/components/schemas/Network" }
         metadata: { $ref: "#/components/schemas/Pairs" }
         envVars: { $ref: "#/components/schemas/Pairs" }
+        volumeMounts: { $ref: "#/components/schemas/VolumeMounts" }
         secure: { type: boolean, description: A token is needed either way. }
     Lifetime:
       type: object
@@ -609,6 +714,7 @@ components:
         memoryMB: { type: integer }
         diskSizeMB: { type: integer }
         metadata: { $ref: "#/components/schemas/Pairs" }
+        volumeMounts: { $ref: "#/components/schemas/VolumeMounts" }
     Sandbox:
       allOf: [{ $ref: "#/components/schemas/Summary" }]
       required: [domain, envdAccessToken, trafficAccessToken, network, lifecycle]
