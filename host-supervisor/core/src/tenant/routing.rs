@@ -95,10 +95,10 @@ impl Router<'_> {
         self.to_node(self.cluster.best_node(requirements))
     }
 
-    /// A volume whose node is gone can still be removed, by any node.
-    pub fn to_volume(&self, volume: &VolumeRecord, is_removal: bool) -> Route {
+    /// A removal or a create needs no files, so it `may_stay_here` if the volume's node is gone.
+    pub fn to_volume(&self, volume: &VolumeRecord, may_stay_here: bool) -> Route {
         match &volume.location {
-            Location::Node(node) if !is_removal || self.cluster.is_alive(node) => {
+            Location::Node(node) if !may_stay_here || self.cluster.is_alive(node) => {
                 self.to_node(Some(node.clone()))
             }
             _ => Route::Here,
