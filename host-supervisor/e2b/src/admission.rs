@@ -8,12 +8,11 @@ use airlock_common::ids::Named;
 use airlock_core::account::{OpenRequest, RequestKind, SMALL_BUFFER};
 use airlock_core::records::SandboxRecord;
 use airlock_core::sandbox::Sandbox;
-use airlock_http::{Connection, Forwarded, HeldWhileUpgraded};
-use axum::body::{Body, HttpBody, to_bytes};
+use airlock_http::{Connection, Forwarded, HeldWhileUpgraded, hold_until_sent, len_in_memory};
+use axum::body::Body;
 use axum::extract::Request;
 use axum::http::Method;
 use axum::response::Response;
-use bytes::Bytes;
 use http_body_util::BodyExt;
 
 use crate::envd::SignerSearch;
@@ -158,15 +157,13 @@ impl Admission {
     /// Charges a reply that is in memory until the client has read it. If there is no room, one that the client
     /// can ask for again is refused.
     pub async fn charge_reply(&self, response: Response, is_repeatable: bool) -> Outcome<Response> {
-        let len = response.body().size_hint().exact().unwrap_or(0) as usize;
+        let len = len_in_memory(&response);
         let Some(open) = self.open.clone().filter(|_| len > SMALL_BUFFER) else { return Ok(response) };
         match is_repeatable {
             true => open.buffer(len)?,
             false => open.buffer_anyway(len),
         }
-        let (head, body) = response.into_parts();
-        let bytes = to_bytes(body, len).await.map_err(Failure::internal)?;
-        Ok(Response::from_parts(head, Bytes::from_owner(ChargedBytes { bytes, _open: open }).into()))
+        Ok(hold_until_sent(response, open).await?)
     }
 
     /// The request stays open for as long as its reply is being sent.
@@ -179,17 +176,5 @@ impl Admission {
                 error
             }))
         })
-    }
-}
-
-/// The server drops a body once it has taken the bytes, long before a slow client has them.
-struct ChargedBytes {
-    bytes: Bytes,
-    _open: Arc<OpenRequest>,
-}
-
-impl AsRef<[u8]> for ChargedBytes {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use airlock_common::error::{Error, ErrorKind};
-use airlock_common::refusal::Refusal;
+use airlock_http::{conceal, status_of};
 use axum::Json;
 use axum::body::to_bytes;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
@@ -56,12 +56,7 @@ impl Failure {
 
     /// The cause may tell of the host's files and settings, so it goes only to the log.
     pub fn internal(cause: impl std::fmt::Display) -> Self {
-        let mark = airlock_common::ids::new();
-        tracing::warn!(mark, "an HTTP request failed: {cause}");
-        Self::new(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            format_args!("the host failed; its operator will find {mark} in supervisor.log"),
-        )
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, conceal(cause))
     }
 
     /// An error that the guest gave holds nothing of the host's.
@@ -80,22 +75,9 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let is_over_quota = error.refusals().iter().any(|refusal| matches!(refusal, Refusal::QuotaFull(_)));
+        let status = status_of(&error);
         let error = error.advise(advice);
-        let status = match error.kind() {
-            ErrorKind::Invalid
-            | ErrorKind::CommandNotFound
-            | ErrorKind::NotExecutable
-            | ErrorKind::UnknownUser => StatusCode::BAD_REQUEST,
-            ErrorKind::NotFound => StatusCode::NOT_FOUND,
-            ErrorKind::AlreadyExists | ErrorKind::Refused => StatusCode::CONFLICT,
-            ErrorKind::Exhausted if is_over_quota || error.retry_after().is_some() => {
-                StatusCode::TOO_MANY_REQUESTS
-            }
-            ErrorKind::Exhausted => StatusCode::INSUFFICIENT_STORAGE,
-            ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            _ => return Self::internal(error),
-        };
+        let Some(status) = status else { return Self::internal(error) };
         Self { retry_after: error.retry_after(), ..Self::new(status, error) }
     }
 }
@@ -161,7 +143,10 @@ fn only_a_refusal_that_waiting_mends_is_retried() {
         (reply.status().as_u16(), headers["should-retry"] == "true", headers.contains_key(RETRY_AFTER))
     };
     let full = || Error::new(ErrorKind::Exhausted, "full");
-    assert_eq!(told(Refusal::QuotaFull("full".into()).into_error()), (429, false, false));
+    assert_eq!(
+        told(airlock_common::refusal::Refusal::QuotaFull("full".into()).into_error()),
+        (429, false, false)
+    );
     assert_eq!(told(full().with_retry_after(Duration::from_secs(5))), (429, true, true));
     assert_eq!(told(full()), (507, false, false));
 }

@@ -4,12 +4,11 @@ use airlock_common::units::MIB;
 use airlock_core::cluster::{Requirements, locations, new_idempotency_key};
 use airlock_core::template::BASE;
 use airlock_core::tenant::{Intent, Route, Router, Tenant, Unreachable};
-use airlock_http::{Forwarded, Forwarder};
+use airlock_http::{Forwarded, Forwarder, pass_on};
 use airlock_vmm::Size;
 use axum::Json;
 use axum::body::{Body, Bytes, to_bytes};
 use axum::extract::{DefaultBodyLimit, FromRequest, Query, Request};
-use axum::http::header::HOST;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
@@ -17,11 +16,8 @@ use serde_json::Value;
 
 use crate::failure::{Failure, Outcome};
 use crate::server::Server;
-use crate::wire::{ACCESS_TOKEN, IDEMPOTENCY_KEY, TRAFFIC_TOKEN, authority, header};
+use crate::wire::{ACCESS_TOKEN, IDEMPOTENCY_KEY, TRAFFIC_TOKEN, header};
 use crate::{control, envd, volume_content};
-
-/// A second hop is for a sandbox that has just moved.
-const MAX_HOPS: u8 = 2;
 
 pub enum Routed {
     Here(Request),
@@ -235,14 +231,8 @@ impl Routing<'_> {
         }
     }
 
-    async fn forward(&self, node: &str, mut request: Request) -> Outcome<Response> {
-        if self.forwarded.hops >= MAX_HOPS {
-            return Err(unreachable(node));
-        }
-        let host = HeaderValue::try_from(authority(&request)).map_err(Failure::invalid)?;
-        request.headers_mut().insert(HOST, host);
-        let forwarded = Forwarded { hops: self.forwarded.hops + 1, ..self.forwarded };
-        self.forwarder.forward(node, request, forwarded).await.ok_or_else(|| unreachable(node))
+    async fn forward(&self, node: &str, request: Request) -> Outcome<Response> {
+        pass_on(self.forwarder, node, request, self.forwarded).await.ok_or_else(|| unreachable(node))
     }
 }
 

@@ -1,8 +1,6 @@
 //! The names and numbers that E2B's SDKs use, and where a request carries them.
 
-use axum::extract::Request;
-use axum::http::HeaderMap;
-use axum::http::header::HOST;
+pub use airlock_http::{authority, header};
 
 /// This is the newest that SDKs look for, so it opens every feature.
 pub const ENVD_VERSION: &str = "0.6.4";
@@ -16,16 +14,6 @@ pub const SANDBOX_PORT: &str = "e2b-sandbox-port";
 
 pub const FILES_ROUTE: &str = "/files";
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
-
-pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name)?.to_str().ok()
-}
-
-/// Returns the host with its port. HTTP/2 has it in the target.
-pub fn authority(request: &Request) -> &str {
-    let in_target = request.uri().authority().map(|authority| authority.as_str());
-    in_target.or(header(request.headers(), HOST.as_str())).unwrap_or_default()
-}
 
 /// This is the purpose of the bearer token that opens one volume's contents.
 pub const VOLUME_TOKEN: &str = "volume";

@@ -4,14 +4,22 @@ use std::any::Any;
 use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::http::header::UPGRADE;
+use axum::http::header::{HOST, UPGRADE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::Response;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
+use crate::message::authority;
+use crate::server::Responding;
+
 /// Every client's request that a node passes on has this header. One without it is the node's own.
 const FORWARDED: &str = "airlock-forwarded";
+/// A second hop is for a sandbox that has just moved.
+const MAX_HOPS: u8 = 2;
+
+/// Answers the requests for one host name, whether they came from a client or through another node.
+pub type Site = Arc<dyn Fn(Request, Forwarded) -> Responding + Send + Sync>;
 
 /// How a client's request got to this node.
 #[derive(Clone, Copy)]
@@ -40,6 +48,21 @@ impl Forwarded {
 pub trait Forwarder: Send + Sync {
     /// Streams a request to a node, and its response back. Returns `None` if the node can't be reached.
     async fn forward(&self, node: &str, request: Request, forwarded: Forwarded) -> Option<Response>;
+}
+
+/// Sends a client's request one hop further. Returns `None` if it has gone too far, or the node can't be reached.
+pub async fn pass_on(
+    forwarder: &dyn Forwarder,
+    node: &str,
+    mut request: Request,
+    forwarded: Forwarded,
+) -> Option<Response> {
+    if forwarded.hops >= MAX_HOPS {
+        return None;
+    }
+    let host = HeaderValue::try_from(authority(&request)).ok()?;
+    request.headers_mut().insert(HOST, host);
+    forwarder.forward(node, request, Forwarded { hops: forwarded.hops + 1, ..forwarded }).await
 }
 
 /// If a request has this among its extensions, the connection that it upgrades keeps the value until it ends.
