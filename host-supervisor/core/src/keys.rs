@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::Duration;
 
 use airlock_common::error::{Result, error};
 use airlock_common::home::Home;
@@ -13,6 +14,9 @@ use sha2::{Digest, Sha256};
 
 use crate::records::KeyRecord;
 use crate::store::Store;
+
+const SESSION: &str = "session";
+const SESSION_LIFETIME: Duration = Duration::from_hours(12);
 
 pub struct Keys {
     store: Arc<Store>,
@@ -126,6 +130,22 @@ impl Keys {
         self.index().by_hash.get(&hash(key)).map(|key| key.owner.clone())
     }
 
+    /// Returns a token that a browser can keep in place of the key. It is signed, so every node takes it.
+    pub fn open_session(&self, key: &str) -> Option<String> {
+        self.owner_of(key)?;
+        let claims = format!("{}.{}", hash(key), units::now_ms() + units::millis(SESSION_LIFETIME));
+        Some(format!("{claims}.{}", self.token(SESSION, &claims)))
+    }
+
+    /// A session ends when it expires, or when its key is removed.
+    pub fn owner_of_session(&self, session: &str) -> Option<String> {
+        let (claims, signature) = session.rsplit_once('.')?;
+        let (hash, expires_ms) = claims.split_once('.')?;
+        let is_valid = constant_time_eq(signature, &self.token(SESSION, claims))
+            && units::now_ms() < expires_ms.parse().ok()?;
+        self.index().by_hash.get(hash).filter(|_| is_valid).map(|key| key.owner.clone())
+    }
+
     /// An owner's tokens work only while it has a key. The operator never has one.
     pub fn has_key(&self, owner: &str) -> bool {
         self.index().counts_by_owner.get(owner).is_some_and(|&count| count > 0)
@@ -135,4 +155,24 @@ impl Keys {
     pub fn token(&self, purpose: &str, subject: &str) -> String {
         hex::encode(hmac::sign(&self.signer, format!("{purpose}\0{subject}").as_bytes()))
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_session_ends_with_its_time_or_its_key() {
+    let folder = tempfile::tempdir().unwrap();
+    let home = Home::at(folder.path()).unwrap();
+    let keys = Keys::load(&home, Store::open(&home).unwrap().into()).unwrap();
+    let (record, key) = keys.create("team").await.unwrap();
+    keys.create("team").await.unwrap();
+    let session = keys.open_session(&key).unwrap();
+    assert_eq!(keys.owner_of_session(&session).as_deref(), Some("team"));
+    assert!(!session.contains(&key) && keys.open_session("e2b_other").is_none());
+
+    let expired = format!("{}.1", record.hash);
+    let signature = keys.token(SESSION, &expired);
+    for refused in [format!("{expired}.{signature}"), format!("{expired}9999999999999.{signature}"), key] {
+        assert_eq!(keys.owner_of_session(&refused), None);
+    }
+    keys.remove(&record.id).await.unwrap();
+    assert_eq!(keys.owner_of_session(&session), None);
 }

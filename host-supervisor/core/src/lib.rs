@@ -6,13 +6,14 @@
 //! |---|---|
 //! | [`account`] | What each owner uses, and may use |
 //! | [`mounts`], [`records`], [`store`], [`remote`], [`layout`], [`image`], [`integrity`] | What is stored, and where |
-//! | [`history`] | What sandboxes have done |
+//! | [`history`], [`lineage`] | What sandboxes have done, and where they came from |
 //! | [`guest`], `volume_link`, `live_vm`, `reaper`, [`launcher`] | One VM and its agent |
 //! | `disk_guard`, [`monitor`], [`keys`], [`secrets`], [`volumes`] | Limits, events, credentials and shared data |
 //! | [`snapshot`], [`template`], `pool` | What sandboxes start from |
 //! | [`sandbox`] | One task for each sandbox |
 //! | [`supervisor`] | All of this host's sandboxes, as the operator sees them |
 //! | [`cluster`], [`tenant`] | One owner's things, on whichever node they are |
+//! | [`principal`] | One interface for the operator and for an owner |
 
 pub mod account;
 pub mod cluster;
@@ -28,10 +29,12 @@ pub mod integrity;
 pub mod keys;
 pub mod launcher;
 pub mod layout;
+pub mod lineage;
 mod live_vm;
 pub mod monitor;
 pub mod mounts;
 mod pool;
+pub mod principal;
 mod reaper;
 pub mod records;
 pub mod remote;

@@ -227,6 +227,8 @@ pub struct SandboxRecord {
     /// The checkpoint of its last rollback.
     #[serde(default)]
     pub rolled_back_to: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forked_from: Option<ForkedFrom>,
     pub state: State,
     /// It was restored with a hold, which nobody has released.
     #[serde(default)]
@@ -239,6 +241,14 @@ pub struct SandboxRecord {
     /// Only a cluster's sandbox has this.
     #[serde(default, rename = "holding", skip_serializing_if = "Option::is_none")]
     pub placement: Option<Placement>,
+}
+
+/// What a fork is a copy of. Either may be gone.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ForkedFrom {
+    pub sandbox: String,
+    /// This is unset if the sandbox was copied as it stood.
+    pub checkpoint: Option<String>,
 }
 
 /// Which node of a cluster owns a sandbox, and what the bucket has of it.

@@ -93,6 +93,7 @@ pub fn decide(status: Status, request: &Request) -> Verdict {
         | Request::Rollback { .. }
         | Request::Remove
         | Request::SetEgress(_)
+        | Request::SetEgressWithinQuota(_)
         | Request::ReplaceNetwork { .. }
         | Request::SetExpiry { .. }
         | Request::SetRetention { .. }

@@ -39,6 +39,8 @@ pub enum Request {
     Remove,
 
     SetEgress(RulesUpdate),
+    /// Does the same for a key's owner, who must have room for the larger record.
+    SetEgressWithinQuota(RulesUpdate),
     /// Replaces all of the rules, which the caller has checked, and the front end's notes on them.
     ReplaceNetwork {
         rules: Rules,
@@ -76,6 +78,7 @@ impl Request {
         matches!(
             self,
             SetEgress(_)
+                | SetEgressWithinQuota(_)
                 | ReplaceNetwork { .. }
                 | SetExpiry { .. }
                 | SetRetention { .. }

@@ -53,7 +53,7 @@ use airlock_common::config::Config;
 use airlock_common::error::{Result, error};
 use airlock_common::home::{Folder, Home};
 use airlock_common::refusal::{HUNG_CAUSE, Refusal, STALLED_CAUSE};
-use airlock_common::{OPERATOR, crash, files, units};
+use airlock_common::{crash, files, units};
 use airlock_egress::{Egress, Rules};
 use airlock_protocol::guest::WakeRequest;
 use airlock_vmm::Vm;
@@ -318,6 +318,13 @@ impl SandboxTask {
                 let rules = self.egress.updated_rules(&self.record.setup.egress, update)?;
                 self.commit_with_rules(self.record.clone(), rules).await?
             }
+            Request::SetEgressWithinQuota(update) => {
+                let mut next = self.record.clone();
+                let rules = self.egress.updated_rules(&next.setup.egress, update)?;
+                next.setup.egress = rules.clone();
+                let _room = self.deps.store.reserve(&next)?;
+                self.commit_with_rules(next, rules).await?
+            }
             Request::ReplaceNetwork { rules, notes } => {
                 let notes = with_idempotency_key(notes, self.record.idempotency_key());
                 let mut next = SandboxRecord { notes, ..self.record.clone() };
@@ -388,10 +395,7 @@ impl SandboxTask {
     /// From now on, what the VM does goes into the history.
     fn follow_guest(&mut self, is_restored: bool) {
         if let Some(LiveVm { guest, follower: follower @ None, .. }) = &mut self.live {
-            // Only keys can ask for samples.
-            if self.record.owner != OPERATOR {
-                guest.keep_samples(self.record.setup.machine.cpus, self.samples.clone());
-            }
+            guest.keep_samples(self.record.setup.machine.cpus, self.samples.clone());
             *follower =
                 Some(Follower::start(guest, &self.recorder, is_restored, self.record.setup.trace_commands));
         }

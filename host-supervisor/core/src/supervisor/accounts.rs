@@ -13,20 +13,27 @@ pub struct ResourceUse {
     pub limit: Option<u64>,
 }
 
+pub type Account = [ResourceUse; Resource::ALL.len()];
+
 impl Supervisor {
     /// Covers every owner that has a key. A broken config shows as the built-in limits.
-    pub fn accounts(&self) -> BTreeMap<String, [ResourceUse; Resource::ALL.len()]> {
+    pub fn accounts(&self) -> BTreeMap<String, Account> {
         let config = Config::load(&self.home).unwrap_or_default();
         let owners: BTreeSet<_> = self.keys().list().into_iter().map(|key| key.owner).collect();
-        let account_of = |owner: String| {
-            let quota = config.quota_of(&owner);
-            let lines = Resource::ALL.map(|resource| ResourceUse {
-                resource,
-                used: self.ledger.used(&owner, resource),
-                limit: resource.limit(&quota),
-            });
-            (owner, lines)
+        let with_account = |owner: String| {
+            let account = self.account(&config, &owner);
+            (owner, account)
         };
-        tokio::task::block_in_place(|| owners.into_iter().map(account_of).collect())
+        tokio::task::block_in_place(|| owners.into_iter().map(with_account).collect())
+    }
+
+    /// It may read the disk.
+    pub(crate) fn account(&self, config: &Config, owner: &str) -> Account {
+        let quota = config.quota_of(owner);
+        Resource::ALL.map(|resource| ResourceUse {
+            resource,
+            used: self.ledger.used(owner, resource),
+            limit: resource.limit(&quota),
+        })
     }
 }

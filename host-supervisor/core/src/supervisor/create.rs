@@ -23,6 +23,7 @@ use crate::records::{SandboxRecord, Setup, TimeoutPolicy, check_env, check_env_o
 use crate::sandbox::Sandbox;
 use crate::template::{BuildRequest, Payer};
 
+#[derive(Default)]
 pub struct CreateRequest {
     pub owner: String,
     pub name: String,

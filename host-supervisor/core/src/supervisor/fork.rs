@@ -18,7 +18,7 @@ use super::launch::new_record;
 use super::registry::Supervisor;
 use crate::launcher::RestoreOptions;
 use crate::layout::DISK_FILE;
-use crate::records::{SandboxRecord, TimeoutPolicy, with_idempotency_key};
+use crate::records::{ForkedFrom, SandboxRecord, TimeoutPolicy, with_idempotency_key};
 use crate::sandbox::Sandbox;
 use crate::snapshot::Snapshot;
 
@@ -142,11 +142,15 @@ impl Supervisor {
             // More at once would only make each so slow as to miss its deadlines.
             let permits = Arc::new(Semaphore::new(2 * procfs::cpus()));
             let mut starting = JoinSet::new();
-
+            let forked_from = ForkedFrom {
+                sandbox: snapshot.record.sandbox.clone(),
+                checkpoint: (source_id == snapshot.id()).then(|| source_id.clone()),
+            };
             for (number, (name, allocation)) in names.into_iter().zip(allocations).enumerate() {
                 let mut record = SandboxRecord {
                     name,
                     parent: snapshot.as_parent(),
+                    forked_from: Some(forked_from.clone()),
                     ..new_record(owner.clone(), setup.clone())
                 };
                 let supervisor = self.clone();

@@ -45,6 +45,7 @@ pub(super) fn new_record(owner: String, setup: Setup) -> SandboxRecord {
         disk: DISK_FILE.into(),
         parent: None,
         rolled_back_to: None,
+        forked_from: None,
         is_held: false,
         state: State::Lost { cause: String::new() },
         timeout_policy: None,

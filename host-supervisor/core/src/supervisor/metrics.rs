@@ -6,16 +6,39 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
+use serde::Serialize;
 
 use super::registry::Supervisor;
 use crate::account::{Resource, memory_limit};
 use crate::monitor::Label;
 
+/// What the host has, and what guests take of it.
+#[derive(Serialize)]
+pub struct Capacity {
+    pub guest_cpus: u64,
+    pub guest_memory_bytes: u64,
+    pub guest_memory_limit_bytes: u64,
+    pub host_free_memory_bytes: u64,
+    pub host_free_disk_bytes: u64,
+}
+
 impl Supervisor {
+    pub fn capacity(&self) -> Capacity {
+        let (usage, _) = self.ledger.totals();
+        Capacity {
+            guest_cpus: usage[Resource::Cpus],
+            guest_memory_bytes: usage[Resource::Memory],
+            guest_memory_limit_bytes: memory_limit(&Config::load(&self.home).unwrap_or_default().limits),
+            host_free_memory_bytes: procfs::available_memory(),
+            host_free_disk_bytes: self.home.free_space().unwrap_or(0),
+        }
+    }
+
     pub fn metrics(&self) -> String {
         let mut registry = Registry::with_prefix("airlock");
 
-        let (usage, refusals) = self.ledger.totals();
+        let (_, refusals) = self.ledger.totals();
+        let capacity = self.capacity();
         let (spares, pool_memory) = self.pool.size();
         let states = Family::<Label, Gauge>::default();
         for state in ["running", "hung", "stalled", "paused", "lost"] {
@@ -34,15 +57,15 @@ impl Supervisor {
             ("snapshots", "Checkpoints", self.snapshots.list().len() as u64),
             ("pool_spares", "VMs that are ready for a create", spares as u64),
             ("pool_memory_bytes", "The memory that spares hold of their own", pool_memory),
-            ("guest_cpus", "The CPUs of all running guests", usage[Resource::Cpus]),
-            ("guest_memory_bytes", "The sizes of all running guests", usage[Resource::Memory]),
+            ("guest_cpus", "The CPUs of all running guests", capacity.guest_cpus),
+            ("guest_memory_bytes", "The sizes of all running guests", capacity.guest_memory_bytes),
             (
                 "guest_memory_limit_bytes",
                 "The most that those may come to",
-                memory_limit(&Config::load(&self.home).unwrap_or_default().limits),
+                capacity.guest_memory_limit_bytes,
             ),
-            ("host_free_memory_bytes", "The host's available memory", procfs::available_memory()),
-            ("host_free_disk_bytes", "The space left for the home", self.home.free_space().unwrap_or(0)),
+            ("host_free_memory_bytes", "The host's available memory", capacity.host_free_memory_bytes),
+            ("host_free_disk_bytes", "The space left for the home", capacity.host_free_disk_bytes),
             (
                 "supervisor_memory_bytes",
                 "The supervisor's own memory",

@@ -15,6 +15,8 @@ mod snapshots;
 mod timeline;
 mod warm_pool;
 
+pub use self::accounts::{Account, ResourceUse};
 pub use self::create::CreateRequest;
 pub use self::fork::{ForkOptions, ForkRequest, ForkSource, MAX_FORKS};
+pub use self::metrics::Capacity;
 pub use self::registry::Supervisor;

@@ -114,6 +114,10 @@ impl BuiltIn {
     }
 }
 
+pub fn built_in_names() -> impl Iterator<Item = &'static str> {
+    BuiltIn::ALL.into_iter().map(BuiltIn::name)
+}
+
 /// Such a template is every owner's, and is built on its first use.
 pub fn is_built_in(name: &str) -> bool {
     BuiltIn::named(name).is_some()

@@ -8,6 +8,7 @@ use airlock_common::error::Result;
 use airlock_common::locks::{KeyedLocks, lock};
 use airlock_common::task::blocking;
 
+use super::build_log::BuildLog;
 use super::builtin::{BASE, BuiltIn, is_built_in_record};
 use super::debian::DebianBuilder;
 use super::images::Images;
@@ -108,7 +109,9 @@ impl Catalog {
         if let Some(template) = self.of(OPERATOR).iter().find(is_it) {
             return Ok(template.clone());
         }
-        let template = wanted.record(blocking(move || wanted.image(&debian)).await?);
+        let (log, progress) = BuildLog::start(&debian.vms.home, name, &debian.progress);
+        let debian = DebianBuilder { progress, ..debian };
+        let template = wanted.record(blocking(move || log.finish(wanted.image(&debian))).await?);
         self.store.put(&template).await?;
         self.reload().map(|()| template)
     }

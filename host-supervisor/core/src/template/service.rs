@@ -22,6 +22,7 @@ use super::boot::BootSnapshots;
 use super::boot_cache::BootSnapshot;
 use super::budget::Budget;
 use super::build::ImageBuild;
+use super::build_log::{self, BuildLog};
 use super::build_vm::{BuildVms, Payer};
 use super::builder_memory;
 use super::builtin::{BuiltIn, is_reserved};
@@ -55,6 +56,7 @@ pub struct Templates {
 
 impl Templates {
     pub(crate) fn new(vms: BuildVms, store: Arc<Store>, storage: Option<Arc<dyn RemoteStorage>>) -> Self {
+        build_log::recover(&vms.home);
         let images = Images::load(&vms.home, store.clone());
         let catalog = Arc::new(Catalog::new(store.clone(), images.clone()));
         vms.ledger.add_meter(&catalog);
@@ -133,7 +135,11 @@ impl Templates {
     pub async fn remove(&self, owner: &str, name: &str) -> Result<TemplateRecord> {
         let template = self.catalog.find(owner, name).filter(|template| template.owner == owner);
         let template = template.ok_or_else(|| Refusal::NoTemplate(name.into()).into_error())?;
-        self.delete(&template).await.map(|()| template)
+        self.delete(&template).await?;
+        if owner == OPERATOR {
+            build_log::remove(&self.vms.home, name);
+        }
+        Ok(template)
     }
 
     /// Builds a template under a name that a user chose. It must run to its end, since it ends its VMs.
@@ -143,7 +149,7 @@ impl Templates {
             return Err(error!(Invalid, "the name {:?} is reserved; choose another", request.name));
         }
         let _name = self.lock_name(&request, progress).await;
-        self.build_locked(request, true, progress).await
+        self.build_logged(request, true, progress).await
     }
 
     /// Finds the template that `wanted` names. Built-in ones and images are built on their first use. `size` is
@@ -183,7 +189,7 @@ impl Templates {
         let _name = self.lock_name(&wanted, progress).await;
         match self.catalog.find(owner, name) {
             Some(template) => Ok(template),
-            None => Ok(self.build_locked(wanted, false, progress).await?.0),
+            None => Ok(self.build_logged(wanted, false, progress).await?.0),
         }
     }
 
@@ -195,6 +201,20 @@ impl Templates {
     async fn lock_name(&self, request: &BuildRequest, progress: &Progress) -> OwnedMutexGuard<()> {
         let on_wait = || progress.report("waiting for another build of this template");
         self.names.lock(&format!("{} {}", request.owner, request.name), on_wait).await
+    }
+
+    /// An owner's build has a job, which keeps its log.
+    async fn build_logged(
+        &self,
+        request: BuildRequest,
+        boot: bool,
+        progress: &Progress,
+    ) -> Result<(TemplateRecord, Tally)> {
+        if request.owner != OPERATOR {
+            return self.build_locked(request, boot, progress).await;
+        }
+        let (log, progress) = BuildLog::start(&self.vms.home, &request.name, progress);
+        log.finish(self.build_locked(request, boot, &progress).await)
     }
 
     fn build_locked<'a>(

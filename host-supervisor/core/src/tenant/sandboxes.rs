@@ -106,17 +106,9 @@ impl Tenant {
             StartFrom::Template { name, size, backend } => {
                 let request = CreateRequest {
                     owner: self.owner.clone(),
-                    name: String::new(),
                     template: name,
                     backend: Some(backend),
-                    docker_config: None,
-                    ephemeral: false,
                     ttl_ms: Some(ttl_ms),
-                    idle_pause_ms: None,
-                    idle_cpu_percent: None,
-                    workdir: None,
-                    keep_checkpoints: None,
-                    trace_commands: false,
                     timeout_policy: Some(timeout_policy),
                     size,
                     env,
@@ -124,6 +116,7 @@ impl Tenant {
                     egress,
                     mounts,
                     notes,
+                    ..CreateRequest::default()
                 };
                 self.supervisor().create(request, &Progress::silent()).await
             }
@@ -170,7 +163,9 @@ impl Tenant {
             self.supervisor().ledger().check_room(&config, &self.owner, wanted)?;
         }
         let options = ForkOptions {
-            timeout_policy: parent.timeout_policy,
+            timeout_policy: parent
+                .timeout_policy
+                .map(|policy| TimeoutPolicy { is_suspended: false, ..policy }),
             notes: with_idempotency_key(parent.notes, None),
             expires_ms: Some(units::now_ms() + ttl_ms),
         };
@@ -182,6 +177,27 @@ impl Tenant {
             }
         })
         .await
+    }
+
+    /// Makes all of the children on this node, or none.
+    pub(crate) async fn fork_snapshot(
+        &self,
+        snapshot: Arc<Snapshot>,
+        count: u32,
+        ttl_ms: u64,
+        timeout_policy: TimeoutPolicy,
+    ) -> Result<Vec<SandboxRecord>> {
+        self.check_owns(&snapshot.record.owner)?;
+        self.check_write_rate()?;
+        let supervisor = self.supervisor().clone();
+        supervisor.volumes().check_here(&snapshot.record.setup.mounts, &self.config()?)?;
+        let options = ForkOptions {
+            timeout_policy: Some(timeout_policy),
+            notes: with_idempotency_key(snapshot.record.notes.clone(), None),
+            expires_ms: Some(units::now_ms() + ttl_ms),
+        };
+        let source = ForkSource::Snapshot(snapshot);
+        spawn_uncancellable(async move { supervisor.fork_with(source, count, options).await }).await
     }
 
     /// Sees that a sandbox runs, with at least `ttl_ms` left. One that is lost boots from its disk. Returns

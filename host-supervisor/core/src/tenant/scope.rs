@@ -48,6 +48,11 @@ impl Tenants {
         self.supervisor.keys().owner_of(key).map(|owner| Tenant { all: self.clone(), owner })
     }
 
+    /// Admits the holder of a session that [`crate::keys::Keys::open_session`] gave.
+    pub fn by_session(self: &Arc<Self>, session: &str) -> Option<Tenant> {
+        self.supervisor.keys().owner_of_session(session).map(|owner| Tenant { all: self.clone(), owner })
+    }
+
     /// Admits an owner whom the caller knows by a token. Tokens work only while their owner has a key.
     pub fn by_token(self: &Arc<Self>, owner: &str) -> Option<Tenant> {
         self.supervisor.keys().has_key(owner).then(|| Tenant { all: self.clone(), owner: owner.into() })
@@ -78,7 +83,7 @@ impl Tenant {
         &self.owner
     }
 
-    pub(super) fn supervisor(&self) -> &Arc<Supervisor> {
+    pub(crate) fn supervisor(&self) -> &Arc<Supervisor> {
         &self.all.supervisor
     }
 
