@@ -26,6 +26,10 @@ fn pty_size(rows: u16, columns: u16) -> PtySize {
     PtySize { rows, cols: columns, ..PtySize::default() }
 }
 
+fn non_zero(count: u16) -> std::num::NonZeroU16 {
+    count.try_into().unwrap()
+}
+
 impl Terminal {
     pub fn start(Cmd { command, .. }: Cmd, rows: u16, columns: u16) -> Self {
         let mut builder = CommandBuilder::new(command.get_program());
@@ -45,7 +49,7 @@ impl Terminal {
         // portable-pty's own `Child` reports a signal as exit code 1, and kills with SIGHUP first.
         let child = *child.downcast::<Child>().unwrap();
 
-        let parser = Arc::new(Mutex::new(Parser::new(rows, columns, 0)));
+        let parser = Arc::new(Mutex::new(Parser::new(non_zero(rows), non_zero(columns), 0)));
         let screen = parser.clone();
         let mut output = pty.master.try_clone_reader().unwrap();
         std::thread::spawn(move || {
@@ -67,7 +71,7 @@ impl Terminal {
     }
 
     pub fn resize(&self, rows: u16, columns: u16) {
-        self.parser.lock().unwrap().screen_mut().set_size(rows, columns);
+        self.parser.lock().unwrap().set_size(non_zero(rows), non_zero(columns));
         self.master.resize(pty_size(rows, columns)).unwrap();
     }
 

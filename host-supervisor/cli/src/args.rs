@@ -218,6 +218,12 @@ pub enum Action {
     /// Build, list and remove what sandboxes start from
     #[command(subcommand)]
     Template(TemplateAction),
+    /// Serve a web page for watching, comparing and approving until Ctrl-C, and print its link
+    Console {
+        /// The port on loopback [default: a free one]
+        #[arg(long)]
+        port: Option<u16>,
+    },
     /// Serve E2B's API until Ctrl-C, and print the variables that its SDKs need
     Serve(ServeFlags),
     /// Make, list and remove the keys that `serve` accepts

@@ -10,8 +10,8 @@ use crate::client::{connect, for_each, open};
 use crate::flags::{Cold, backend_name};
 use crate::supervisor::{self, RunSupervisor};
 use crate::{
-    copy, doctor, egress, exec, forward, history, nodes, print, processes, sandboxes, secrets, serve,
-    snapshots, ssh, storage, templates, volumes, workspace,
+    console, copy, doctor, egress, exec, forward, history, nodes, print, processes, sandboxes, secrets,
+    serve, snapshots, ssh, storage, templates, volumes, workspace,
 };
 
 /// Returns the exit code.
@@ -78,6 +78,7 @@ pub async fn dispatch(Cli { backend, action }: Cli, run_supervisor: RunSuperviso
         Action::Egress(action) => egress::manage(action).await?,
         Action::Secret(action) => return secrets::manage(action).await,
         Action::Template(action) => return templates::manage(action, backend).await,
+        Action::Console { port } => console::serve(port.unwrap_or(0), backend_name(backend)).await?,
         Action::Serve(flags) => serve::serve(flags, backend_name(backend)).await?,
         Action::Key(action) => return serve::manage_keys(action).await,
         Action::Node(action) => nodes::manage(action).await?,

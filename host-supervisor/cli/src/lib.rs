@@ -4,6 +4,7 @@ mod agent;
 mod args;
 mod build_secret;
 mod client;
+mod console;
 mod copy;
 mod dispatch;
 mod doctor;

@@ -3,7 +3,7 @@
 use airlock_client::{Exit, Sandbox};
 use airlock_common::error::{Context, Result, error, unexpected};
 use airlock_common::ids::{self, Named};
-use airlock_common::job::Item;
+use airlock_common::job::{CONSOLE_SHELL, Item};
 use airlock_common::text;
 use airlock_protocol::INIT_JOB;
 use airlock_protocol::guest::exit::Cause;
@@ -73,9 +73,14 @@ impl From<ProcessRef> for ProcessChoice {
     }
 }
 
+/// The image's init and the console's shell are joined only by their ids.
+fn is_command(process: &ProcessInfo) -> bool {
+    process.job != INIT_JOB && !process.job.starts_with(CONSOLE_SHELL)
+}
+
 /// When none runs, the last to start is the one whose output a user wants.
 fn only_process(all: &[ProcessInfo]) -> Option<&ProcessInfo> {
-    let commands = || all.iter().filter(|process| process.job != INIT_JOB);
+    let commands = || all.iter().filter(|process| is_command(process));
     let running: Vec<_> = commands().filter(|process| process.done.is_none()).collect();
     let on_terminals: Vec<_> = running.iter().copied().filter(|process| process.terminal).collect();
     match (&running[..], &on_terminals[..]) {
@@ -91,7 +96,7 @@ async fn find(ProcessChoice { sandbox: name, process }: ProcessChoice) -> Result
     let Some(wanted) = process else {
         return match only_process(&all) {
             Some(only) => Ok((sandbox, only.job.clone())),
-            None if all.iter().all(|process| process.job == INIT_JOB) => {
+            None if !all.iter().any(is_command) => {
                 Err(error!(NotFound, "{name} runs no command; `airlock shell {name}` starts a shell"))
             }
             None => Err(error!(

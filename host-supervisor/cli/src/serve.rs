@@ -83,6 +83,8 @@ pub async fn serve(flags: ServeFlags, backend: String) -> Result<()> {
         "serving E2B's API on {}; for a key, export E2B_API_KEY=$(airlock key create)",
         serving.address
     ));
+    let scheme = if has_tls { "https" } else { "http" };
+    print::note(format_args!("a key also signs in to the console, at {scheme}://console.{}", serving.domain));
     if !has_tls {
         let mut address: SocketAddr = serving.address.parse().map_err(|_| unexpected())?;
         if address.ip().is_unspecified() {

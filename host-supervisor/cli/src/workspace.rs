@@ -47,25 +47,25 @@ pub fn workspaces() -> Result<Workspaces> {
     Ok(Workspaces::new(&Home::from_env()?))
 }
 
+type Read = fn(&Workspaces, &Guest) -> Result<Outcome>;
+
 /// Reads a sandbox's workspace, or else what was kept of it.
-async fn outcome(
-    client: &Client,
-    sandbox: &str,
-    read: fn(&Workspaces, &Guest) -> Result<Outcome>,
-) -> Result<Outcome> {
+pub async fn read_quietly(client: &Client, sandbox: &str, read: Read) -> Result<Outcome> {
     let workspaces = workspaces()?;
     let guest = Guest::new(client.sandbox_unchecked(sandbox)).await;
     let wanted = sandbox.to_owned();
-    let outcome = blocking(move || match guest {
+    blocking(move || match guest {
         Ok(guest) => read(&workspaces, &guest),
         Err(gone) if gone.kind() == ErrorKind::NotFound => {
             workspaces.reopen(workspaces.find_kept(&wanted)?.ok_or(gone)?)
         }
         Err(error) => Err(error),
     })
-    .await?;
-    note_left_out(&outcome);
-    Ok(outcome)
+    .await
+}
+
+async fn outcome(client: &Client, sandbox: &str, read: Read) -> Result<Outcome> {
+    read_quietly(client, sandbox, read).await.inspect(note_left_out)
 }
 
 fn note_left_out(Outcome { left_out, .. }: &Outcome) {

@@ -15,6 +15,8 @@ use crate::ids;
 /// The window bounds the bytes in a queue of a job's events. It is long so that a client that has stopped
 /// reading does not also stop the relay from reconnecting.
 pub const EVENT_QUEUE: usize = 16_384;
+/// The id of the web console's shell starts with this.
+pub const CONSOLE_SHELL: &str = "console-";
 /// Output is acknowledged when this part of the window has been read, or when no more has come for a moment.
 const ACK_DIVISOR: u64 = 4;
 const ACK_DELAY: Duration = Duration::from_millis(50);

@@ -1,10 +1,10 @@
-//! Sends each request to the control plane, to envd, to a guest's port, or to another node.
+//! Sends each request to the control plane, to envd, to a guest's port, to the console, or to another node.
 
 use std::sync::Arc;
 
 use airlock_core::account::RequestKind;
 use airlock_core::cluster::is_made_by_node;
-use airlock_http::{Forwarded, Responding};
+use airlock_http::{Forwarded, Responding, Site};
 use axum::Router;
 use axum::extract::Request;
 use axum::http::Method;
@@ -27,22 +27,27 @@ pub struct App {
     control: Router,
     envd: Router,
     volume_content: Router,
+    console: Site,
     search: Arc<SignerSearch>,
 }
 
 impl App {
-    pub fn new(server: Server) -> Self {
+    pub fn new(server: Server, console: Site) -> Self {
         let server = Arc::new(server);
         Self {
             control: control::routes(server.clone()),
             envd: envd::routes(),
             volume_content: volume_content::routes(server.clone()),
+            console,
             search: Arc::new(SignerSearch::new()),
             server,
         }
     }
 
     pub fn respond(&self, request: Request, forwarded: Forwarded) -> Responding {
+        if self.server.is_for_console(&request) {
+            return (self.console)(request, forwarded);
+        }
         let app = self.clone();
         Box::pin(async move {
             let mut admission = Admission::new(forwarded);

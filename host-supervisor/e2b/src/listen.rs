@@ -11,7 +11,7 @@ use airlock_common::progress::Progress;
 use airlock_core::supervisor::Supervisor;
 use airlock_core::tenant::Tenants;
 use airlock_egress::host_name;
-use airlock_http::{Forwarded, Forwarder, Responding};
+use airlock_http::{Forwarded, Forwarder, Responding, Site};
 use airlock_vmm::Backend;
 use axum::extract::Request;
 use tokio::net::TcpListener;
@@ -54,11 +54,13 @@ fn acceptor(certificates: &Path, key: &Path) -> Result<TlsAcceptor> {
 }
 
 impl Listener {
+    /// `console` is given the back end that owners' sandboxes may use.
     pub async fn bind(
         supervisor: Arc<Supervisor>,
         tenants: Arc<Tenants>,
         forwarder: Option<Arc<dyn Forwarder>>,
         options: Options,
+        console: impl FnOnce(BackendChoice) -> Site,
         progress: &Progress,
     ) -> Result<Self> {
         let is_on_loopback = options.address.ip().to_canonical().is_loopback();
@@ -101,7 +103,7 @@ impl Listener {
             domain,
             is_on_loopback,
         };
-        Ok(Self { address, socket, tls, app: App::new(server) })
+        Ok(Self { address, socket, tls, app: App::new(server, console(backend)) })
     }
 
     /// What `E2B_DOMAIN` must be.

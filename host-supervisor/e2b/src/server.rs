@@ -7,15 +7,14 @@ use airlock_core::keys::constant_time_eq;
 use airlock_core::sandbox::Sandbox;
 use airlock_core::supervisor::Supervisor;
 use airlock_core::tenant::{Tenant, Tenants};
-use airlock_http::Forwarder;
+use airlock_http::{Forwarder, host_of};
 use axum::extract::Request;
 
 use crate::failure::{Failure, Outcome};
 use crate::notes::Notes;
 use crate::volume_content::VolumeThreads;
 use crate::wire::{
-    ACCESS_TOKEN, API_KEY, ENVD_PORT, INTERPRETER_PORT, SANDBOX_ID, SANDBOX_PORT, TRAFFIC_TOKEN, authority,
-    header,
+    ACCESS_TOKEN, API_KEY, ENVD_PORT, INTERPRETER_PORT, SANDBOX_ID, SANDBOX_PORT, TRAFFIC_TOKEN, header,
 };
 
 pub type Shared = Arc<Server>;
@@ -38,7 +37,7 @@ pub struct Server {
 impl Server {
     /// Returns the sandbox and port that a request is for, unless it is for the control plane.
     pub fn target(&self, request: &Request) -> Outcome<Option<(String, u16)>> {
-        let host = authority(request).split(':').next().unwrap_or_default().to_ascii_lowercase();
+        let host = host_of(request);
         let label = host.strip_suffix(&self.domain).and_then(|rest| rest.strip_suffix('.'));
         let by_name = label.and_then(|label| label.split_once('-'));
         if let Some(target) = by_name.and_then(|(port, id)| Some((id.to_owned(), port.parse().ok()?))) {
@@ -50,6 +49,11 @@ impl Server {
         };
         let port = header(headers, SANDBOX_PORT).map_or(Ok(ENVD_PORT), str::parse);
         Ok(Some((id.into(), port.map_err(|_| Failure::invalid("E2b-Sandbox-Port is not a port"))?)))
+    }
+
+    /// The console has a host name to itself, since any other may serve a guest's page or file.
+    pub fn is_for_console(&self, request: &Request) -> bool {
+        host_of(request).strip_prefix("console.") == Some(&self.domain)
     }
 
     pub fn tenant_of(&self, request: &Request) -> Option<Tenant> {

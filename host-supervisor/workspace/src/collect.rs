@@ -98,6 +98,11 @@ impl Outcome {
         if self.kept.name.is_empty() { &self.kept.id } else { &self.kept.name }
     }
 
+    /// Returns an id that is the same only for the same files.
+    pub fn result(&self) -> &str {
+        &self.result
+    }
+
     pub fn dir(&self) -> &Path {
         &self.workspace.record.dir
     }

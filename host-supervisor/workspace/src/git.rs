@@ -1,7 +1,7 @@
 //! Runs the host's git.
 
 use std::ffi::OsStr;
-use std::io::{self, Write};
+use std::io::{self, BufRead, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
@@ -118,6 +118,21 @@ impl Git {
 
     pub fn run(self) -> Result<Vec<u8>> {
         self.feed(&[])
+    }
+
+    /// Passes the output on line by line, so that it is never all in memory.
+    pub fn for_each_line(mut self, mut visit: impl FnMut(&[u8])) -> Result<()> {
+        let mut child = self.spawn()?;
+        let mut lines =
+            child.stdout.take().into_iter().flat_map(|stdout| io::BufReader::new(stdout).split(b'\n'));
+        let read = lines.try_for_each(|line| line.map(|line| visit(&line)));
+        drop(lines);
+        let output = child.wait_with_output().context("waiting for git")?;
+        if output.status.success() {
+            read.context("reading git's output")
+        } else {
+            Err(self.failure(&output))
+        }
     }
 
     /// Returns one line, such as an id.

@@ -43,10 +43,10 @@ pub use self::collect::Outcome;
 pub use self::guest::Guest;
 pub use self::ignores::Globs;
 pub use self::lifecycle::NewSandbox;
-pub use self::patch::{Comparison, FileStat, PatchStyle, Summary};
+pub use self::patch::{Comparison, Excerpt, FileStat, PatchStyle, Summary};
 pub use self::paths::is_git_folder;
 pub use self::send::Request;
-pub use self::workspace::Workspaces;
+pub use self::workspace::{LABEL, Workspaces};
 
 /// Says something about one path, such as why it was left out. Both parts are safe to print.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]

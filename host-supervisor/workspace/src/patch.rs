@@ -7,6 +7,15 @@ use crate::collect::Outcome;
 use crate::store::Store;
 use crate::{Remark, autorun, git};
 
+const MAX_EXCERPT_BYTES: usize = 128 << 10;
+const MAX_EXCERPT_LINES: usize = 3000;
+
+#[derive(Default)]
+pub struct Excerpt {
+    pub text: String,
+    pub is_cut: bool,
+}
+
 #[derive(Clone, Copy)]
 pub enum PatchStyle {
     /// For a reader. Control characters are spelled out, and binary files are only named.
@@ -110,6 +119,33 @@ impl Comparison<'_> {
         let changes = self.store().changes(self.from, self.to)?;
         let written = changes.iter().filter(|change| change.new.is_some()).map(|change| &change.path[..]);
         autorun::check(written, &self.outcome.workspace.record.hooks)
+    }
+
+    /// Returns the start of a readable patch for each file of [`stat`](Self::stat), in that order. Together
+    /// they hold at most `total_bytes`.
+    pub fn excerpts(&self, mut total_bytes: usize) -> Result<Vec<Excerpt>> {
+        let mut files: Vec<Excerpt> = Vec::new();
+        let mut header = Vec::new();
+        let mut lines = 0;
+        let git =
+            self.store().git("-c core.quotePath=false diff-tree -p --no-renames").arg(self.from).arg(self.to);
+        git.for_each_line(|line| {
+            // A file that became a link has the same header twice.
+            if line.starts_with(b"diff --git ") && line != header {
+                header = line.into();
+                lines = 0;
+                files.push(Excerpt::default());
+            }
+            let Some(file) = files.last_mut().filter(|file| !file.is_cut) else { return };
+            let room = total_bytes.min(MAX_EXCERPT_BYTES - file.text.len());
+            let shown = escape(&[&line[..line.len().min(room)], b"\n"].concat());
+            lines += 1;
+            file.is_cut = shown.len() > room || lines > MAX_EXCERPT_LINES;
+            let kept = &shown[..shown.floor_char_boundary(room)];
+            total_bytes -= kept.len();
+            file.text += kept;
+        })?;
+        Ok(files)
     }
 
     pub fn patch(&self, style: PatchStyle) -> Result<Vec<u8>> {

@@ -1,6 +1,7 @@
 //! The gRPC API: a thin adapter over the core. Its caller is the operator.
 
 mod advice;
+mod console;
 mod convert;
 mod egress;
 mod exposure;

@@ -77,7 +77,14 @@ pub async fn serve(
     let progress = reporter.progress();
     let binding = async {
         let forwarder = node.clone().map(|node| node as Arc<dyn Forwarder>);
-        let clients = Listener::bind(supervisor.clone(), tenants, forwarder, options, &progress).await?;
+        let console = {
+            let supervisor = supervisor.clone();
+            let tenants = tenants.clone();
+            let forwarder = forwarder.clone();
+            move |backend| airlock_console::for_keys(supervisor, tenants, forwarder, backend)
+        };
+        let clients =
+            Listener::bind(supervisor.clone(), tenants, forwarder, options, console, &progress).await?;
         let peers = listen_to_peers(&supervisor, node, &clients, &progress).await?;
         Ok((clients, peers))
     };

@@ -24,7 +24,7 @@ use tracing::Instrument;
 
 use super::exposure::Exposure;
 use super::reply::{Answer, Replies, Steps, in_steps, status, uncancellable};
-use super::{convert, egress, follow, nodes, serve, templates, transfer, volumes};
+use super::{console, convert, egress, follow, nodes, serve, templates, transfer, volumes};
 
 pub struct Api {
     supervisor: Arc<Supervisor>,
@@ -76,6 +76,7 @@ impl supervisor_server::Supervisor for Api {
     type CreateStream = Steps;
     type BuildTemplateStream = Steps;
     type ServeStream = Steps;
+    type ConsoleStream = console::Messages;
     type AttachStream = Replies<FromJob>;
     type DiffStream = Replies<Difference>;
     type ExportStream = transfer::Chunks;
@@ -399,6 +400,11 @@ impl supervisor_server::Supervisor for Api {
             serve::serve(supervisor, tenants, node, options, reporter).await;
             drop(exposure);
         })
+    }
+
+    async fn console(&self, request: Request<Streaming<host::ToConsole>>) -> Answer<console::Messages> {
+        let opening = console::open(self.supervisor.clone(), self.node.clone(), request.into_inner());
+        opening.await.map(Response::new).map_err(status)
     }
 
     async fn create_key(&self, request: Request<host::CreateKeyRequest>) -> Answer<host::Key> {
