@@ -4,7 +4,7 @@
 # Bash ignores `set -e` in everything that runs as the condition of an `if`, or before `&&` or `||`.
 # So never call `attempt`, `step`, `check` or `lane` there: a failure in the middle would pass unseen.
 
-lanes=(lint unit doc qemu sdk cluster firecracker upgrade hosts machine agents soak install)
+lanes=(lint unit doc qemu sdk console cluster firecracker upgrade hosts machine agents soak install)
 
 start_summary() {
     results=$(mktemp -d)

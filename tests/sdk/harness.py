@@ -113,6 +113,12 @@ class Home:
         """The command's stdout. It must succeed."""
         return check_output("airlock", *args, env=os.environ | self.env, input=stdin)
 
+    def start(self, *args):
+        """The command's process, whose stdout is a pipe."""
+        return subprocess.Popen(
+            ["airlock", *args], env=os.environ | self.env, stdout=subprocess.PIPE, text=True
+        )
+
     def processes(self):
         """The supervisor and the VMMs: each writes its output to a file in the home."""
         found = []
@@ -184,9 +190,7 @@ class Server:
 
     def start(self):
         """After a `stop`, it takes the same port again."""
-        command = ["airlock", "serve", "--listen", f"{self.address}:{self.port}", *self.flags]
-        env = os.environ | self.home.env
-        self.process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+        self.process = self.home.start("serve", "--listen", f"{self.address}:{self.port}", *self.flags)
         self.exports = {}
         while "E2B_DOMAIN" not in self.exports:
             line = self.process.stdout.readline()

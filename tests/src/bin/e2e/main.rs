@@ -10,6 +10,7 @@ mod block_store;
 mod chaos;
 mod checkpoints;
 mod confinement;
+mod console;
 mod copy;
 mod crashes;
 mod damage;
@@ -150,6 +151,7 @@ fn main() -> ExitCode {
         workspaces::tests(),
         volumes::tests(),
         e2b::tests(),
+        console::tests(),
         mcp::tests(),
         pool::tests(),
         limits::tests(),
