@@ -85,6 +85,7 @@ fn uses_newer_fields(request: &host::CreateRequest) -> bool {
     request.idle_cpu_percent != 0
         || !request.workdir.is_empty()
         || request.trace_commands
+        || request.keep_checkpoints != 0
         || !request.mounts.is_empty()
         || request.egress.as_ref().is_some_and(|egress| egress.ask || !egress.checkpoint_on.is_empty())
 }
