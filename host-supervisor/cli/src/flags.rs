@@ -126,7 +126,7 @@ pub struct ProcessFlags {
     /// A name or uid, with an optional :GROUP [default: the image's USER, else root]
     #[arg(short, long)]
     pub user: Option<String>,
-    /// The working directory [default: the image's WORKDIR, else the user's home]
+    /// The working directory [default: the workspace, else the image's WORKDIR, else the user's home]
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<PathBuf>,
     /// Set a variable. A bare NAME takes its value from here

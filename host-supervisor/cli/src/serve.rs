@@ -40,7 +40,7 @@ pub struct ServeFlags {
 pub enum KeyAction {
     /// Make a key, and print it. It can't be shown again
     Create {
-        /// Keys with one owner share sandboxes, templates and secrets [default: the key's own id]
+        /// Keys with one owner share all that they create [default: the key's own id]
         #[arg(long, value_name = "NAME")]
         owner: Option<String>,
     },

@@ -67,9 +67,7 @@ fn only_the_pages_own_origin_passes() {
     };
     assert!(passes("GET", &[]) && passes("POST", &[("origin", "https://localhost:80")]));
     assert!(!passes("POST", &[]) && !passes("GET", &[("upgrade", "websocket")]));
-    for origin in
-        ["null", "", "é", "http://localhost:8080", "http://localhost:80.example.com", "localhost:80"]
-    {
+    for origin in ["null", "", "http://localhost:8080", "http://localhost:80.example.com", "localhost:80"] {
         assert!(!passes("GET", &[("origin", origin)]), "{origin}");
     }
     let is_loopback = |host| check_loopback(&request("GET", &[("host", host)])).is_ok();

@@ -102,7 +102,7 @@ impl Resource {
                 return Err(error!(Invalid, "{limit}, and this needs {}; ask for less", self.show(wanted)));
             }
             Storage => "remove snapshots, templates, volumes or paused sandboxes",
-            Records => "remove sandboxes, snapshots, templates or secrets",
+            Records => "remove sandboxes, snapshots, templates, secrets or volumes",
             Sandboxes | Cpus | Memory | Disk | Spares => {
                 return Err(at_capacity(format_args!("{full}; remove a sandbox")));
             }
