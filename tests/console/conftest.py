@@ -1,34 +1,20 @@
-import contextlib
 import http.server
 import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from driver import TIMEOUT_MS, Console, Tab
-from harness import WORK, Home, Server, serving
+from harness import Server, serving, temporary_home
 
 expect.set_options(timeout=TIMEOUT_MS)
 
-
-@contextlib.contextmanager
-def new_home():
-    WORK.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=WORK) as folder:
-        home = Home(Path(folder))
-        try:
-            # Images are kept from run to run by hard links, which can't leave a block store.
-            home.configure('hosts = { "api.test" = "127.0.0.1" }\n[storage]\nauto_init = false')
-            yield home
-        finally:
-            home.close()
+PINNED_HOSTS = 'hosts = { "api.test" = "127.0.0.1" }\n'
 
 
 @pytest.fixture(scope="session")
 def shared_home():
-    with new_home() as home:
+    with temporary_home(PINNED_HOSTS) as home:
         yield home
 
 
@@ -42,7 +28,7 @@ def home(shared_home):
 
 @pytest.fixture
 def unused_home():
-    with new_home() as home:
+    with temporary_home(PINNED_HOSTS) as home:
         yield home
 
 

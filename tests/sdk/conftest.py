@@ -1,27 +1,18 @@
 import os
-import tempfile
-from pathlib import Path
 
 import e2b
 import pytest
 
-from harness import DEADLINE, WORK, Certificate, Home, Server, serving
+from harness import DEADLINE, Certificate, Server, serving, temporary_home
 from images import Registry
 
 
 @pytest.fixture(scope="session")
 def home():
-    WORK.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=WORK) as folder:
-        home = Home(Path(folder))
-        try:
-            # Images are kept from run to run by hard links, which can't leave a block store.
-            home.configure("[storage]\nauto_init = false")
-            # The first boot may outlast an SDK's request timeout.
-            home.airlock("run", "--", "true")
-            yield home
-        finally:
-            home.close()
+    with temporary_home() as home:
+        # The first boot may outlast an SDK's request timeout.
+        home.airlock("run", "--", "true")
+        yield home
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 from dataclasses import dataclass
@@ -138,6 +139,20 @@ class Home:
         link_images(self.state / "images", IMAGE_CACHES[-1])
         eventually("the end of the supervisor and every VM", lambda: not self.processes())
         assert [*self.state.glob("vms/*"), *self.state.glob("sandboxes/*")] == []
+
+
+@contextlib.contextmanager
+def temporary_home(egress=""):
+    """A new home, with these lines under [egress]."""
+    WORK.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=WORK) as folder:
+        home = Home(Path(folder))
+        try:
+            # Images are kept from run to run by hard links, which can't leave a block store.
+            home.configure(f"{egress}[storage]\nauto_init = false")
+            yield home
+        finally:
+            home.close()
 
 
 @dataclass
