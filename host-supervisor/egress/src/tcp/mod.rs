@@ -3,6 +3,8 @@
 mod incoming;
 mod outbox;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 pub use self::incoming::{IncomingConnection, SocketTable};
 pub use self::outbox::Outbox;

@@ -16,7 +16,7 @@ use airlock_common::locks::lock;
 use airlock_protocol::net::Segment;
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{self, RecvError, SocketBuffer, State};
-use smoltcp::wire::{HardwareAddress, IpCidr, TcpControl};
+use smoltcp::wire::{HardwareAddress, IpCidr, Ipv4Packet, TcpControl, TcpPacket, TcpSeqNumber};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::Notify;
 
@@ -51,6 +51,8 @@ struct Inner {
     interface: Interface,
     sockets: SocketSet<'static>,
     handle: SocketHandle,
+    /// This is the sequence number of the first byte in the receive buffer, which smoltcp keeps to itself.
+    first_unread: TcpSeqNumber,
     close_reason: Option<CloseReason>,
     abandoned: Option<Instant>,
     /// [`Socket::drive`] polls again at this time, unless it is woken first.
@@ -81,7 +83,40 @@ impl Inner {
         self.sockets.get_mut(self.handle)
     }
 
+    /// Returns how many bytes `take` took from the receive buffer.
+    fn read(&mut self, take: impl FnOnce(&[u8]) -> usize) -> Result<usize, RecvError> {
+        let len = self.tcp().recv(|data| {
+            let len = take(data);
+            (len, len)
+        })?;
+        self.first_unread += len;
+        Ok(len)
+    }
+
+    /// Moves a bare ACK or reset that lies past the receive window to the window's start.
+    ///
+    /// Window scaling rounds down, so a full window can end a few bytes before what the guest has sent. smoltcp
+    /// would then drop all its ACKs, and a stalled upload would stall the download too. RFC 9293, 3.10.7.4, allows for them.
+    fn moved_into_window(&mut self, segment: &Segment, packet: &[u8]) -> Option<Vec<u8>> {
+        let is_receiving =
+            matches!(self.tcp().state(), State::Established | State::FinWait1 | State::FinWait2);
+        let expected = self.first_unread + self.tcp().recv_queue();
+        let is_ahead = segment.sequence > expected && segment.sequence <= expected + RECEIVE_BUFFER_BYTES;
+        if !(is_receiving && is_ahead && matches!(segment.control, TcpControl::None | TcpControl::Rst)) {
+            return None;
+        }
+        // `Segment::parse` has checked the lengths. smoltcp doesn't verify the checksum.
+        let ip = Ipv4Packet::new_unchecked(packet);
+        TcpPacket::new_unchecked(ip.payload()).payload().is_empty().then(|| {
+            let mut moved = packet.to_vec();
+            TcpPacket::new_unchecked(&mut moved[ip.header_len().into()..]).set_seq_number(expected);
+            moved
+        })
+    }
+
     fn process_packet(&mut self, segment: &Segment, packet: &[u8], outbox: &Outbox) {
+        let moved = self.moved_into_window(segment, packet);
+        let packet = moved.as_deref().unwrap_or(packet);
         self.interface.poll_ingress_single(now(), &mut Device::new(outbox, Some(packet)), &mut self.sockets);
         self.close_reason = match self.tcp().state() {
             State::Listen => Some(CloseReason::Reset),
@@ -93,8 +128,8 @@ impl Inner {
 
     /// Once no one reads or writes, this finishes a close, and turns anything else into a reset.
     fn close_abandoned(&mut self, since: Instant) {
+        while self.tcp().can_recv() && self.read(<[u8]>::len).is_ok() {}
         let tcp = self.tcp();
-        while tcp.can_recv() && tcp.recv(|data| (data.len(), ())).is_ok() {}
         let is_finished = match tcp.state() {
             State::FinWait1 | State::Closing | State::LastAck | State::TimeWait => false,
             State::FinWait2 => since.elapsed() > CLOSE_GRACE,
@@ -124,8 +159,15 @@ impl Socket {
         let _ = tcp.listen(syn.to);
         let mut sockets = SocketSet::new(Vec::new());
         let handle = sockets.add(tcp);
-        let mut inner =
-            Inner { interface, sockets, handle, close_reason: None, abandoned: None, next_poll: now() };
+        let mut inner = Inner {
+            interface,
+            sockets,
+            handle,
+            first_unread: syn.sequence + 1,
+            close_reason: None,
+            abandoned: None,
+            next_poll: now(),
+        };
         inner.process_packet(syn, packet, &outbox);
         Arc::new(Self {
             inner: Mutex::new(inner),
@@ -246,10 +288,10 @@ impl Drop for Stream {
 impl AsyncRead for Stream {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let mut inner = lock(&self.socket.inner);
-        let taken = inner.tcp().recv(|data| {
+        let taken = inner.read(|data| {
             let len = data.len().min(buf.remaining());
             buf.put_slice(&data[..len]);
-            (len, len)
+            len
         });
         match taken {
             Ok(0) if buf.remaining() > 0 => {
