@@ -261,3 +261,23 @@ def test_a_guests_page_shares_nothing_with_the_console(home, console, page, serv
     # The API would take these headers for a request to the guest.
     steer = {"E2b-Sandbox-Id": sandbox, "E2b-Sandbox-Port": "8000"}
     assert b"/main.js" in client_of(owners).request("GET", "/", **steer).body
+
+
+def test_the_api_answers_on_the_consoles_name_and_serves_no_guests_page(home, server):
+    client = Client(f"console.{server.domain}", "")
+
+    def send(method, path, body=None, **headers):
+        return client.request(method, path, body, Origin=None, Authorization=None, **headers)
+
+    assert send("GET", "/sandboxes").status == 401
+    made = send("POST", "/sandboxes", '{"timeout": 600}', **{"X-API-Key": server.key}).json()
+    sandbox = made["sandboxID"]
+    sh(home, sandbox, f"echo {shlex.quote(MARKUP)} >/tmp/page.html")
+    steer = {"E2b-Sandbox-Id": sandbox, "X-Access-Token": made["envdAccessToken"]}
+    file = send("GET", "/files?path=/tmp/page.html", **steer)
+    assert file.body.decode().strip() == MARKUP
+    assert (file.headers["Content-Type"], file.headers["Content-Disposition"]) == (
+        "application/octet-stream",
+        "attachment",
+    )
+    assert b"/main.js" in send("GET", "/", **steer).body

@@ -23,6 +23,12 @@ use crate::{api, assets, guard};
 const LISTINGS: [&str; 7] =
     ["/sandboxes", "/tree", "/waiting", "/templates", "/volumes", "/secrets", "/egress"];
 
+const API_PREFIX: &str = "/api/";
+
+pub fn has_path(path: &str) -> bool {
+    path.starts_with(API_PREFIX) || assets::find(path).is_some()
+}
+
 #[derive(Clone)]
 pub struct App {
     pub access: Arc<Access>,
@@ -58,7 +64,7 @@ impl App {
                 let session = self.access.sign_in(credential_in(request.headers()))?;
                 return Ok(Json(json!({"session": session})).into_response());
             }
-            (_, path) if !path.starts_with("/api/") => return Ok(assets::serve(path)),
+            (_, path) if !path.starts_with(API_PREFIX) => return Ok(assets::serve(path)),
             _ => {}
         }
         let session = credential_in(request.headers()).to_owned();

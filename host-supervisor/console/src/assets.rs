@@ -9,17 +9,22 @@ use crate::failure::Failure;
 /// The build script lists them, by their paths under `page/`.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/page.rs"));
 
-pub fn serve(path: &str) -> Response {
+/// Returns a file's name and contents.
+pub fn find(path: &str) -> Option<(&'static str, &'static str)> {
     let path = if path == "/" { "/index.html" } else { path };
-    let Some((_, contents)) = FILES.iter().find(|(name, _)| *name == path) else {
+    FILES.iter().copied().find(|(name, _)| *name == path)
+}
+
+pub fn serve(path: &str) -> Response {
+    let Some((name, contents)) = find(path) else {
         return Failure::new(StatusCode::NOT_FOUND, "the console has no such page; it starts at /")
             .into_response();
     };
-    let kind = match path.rsplit('.').next() {
+    let kind = match name.rsplit('.').next() {
         Some("html") => "text/html; charset=utf-8",
         Some("css") => "text/css; charset=utf-8",
         Some("svg") => "image/svg+xml",
         _ => "text/javascript; charset=utf-8",
     };
-    ([(CONTENT_TYPE, kind)], *contents).into_response()
+    ([(CONTENT_TYPE, kind)], contents).into_response()
 }

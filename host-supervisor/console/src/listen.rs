@@ -15,9 +15,9 @@ use axum::extract::Request;
 use tokio::net::TcpListener;
 
 use crate::access::{Access, KeyAccess, Kind, Operator};
-use crate::app::App;
+use crate::app::{App, has_path};
 
-/// Returns the console for keys' owners. The caller gives it only the requests for its own host name.
+/// Returns the console for keys' owners. The caller gives it only the requests for its own host name and paths.
 pub fn for_keys(
     supervisor: Arc<Supervisor>,
     tenants: Arc<Tenants>,
@@ -26,7 +26,7 @@ pub fn for_keys(
 ) -> Site {
     let served =
         Served(App::new(Access::new(Kind::Keys(KeyAccess { supervisor, tenants, forwarder, backend }))));
-    Arc::new(move |request, forwarded| served.respond(request, forwarded))
+    Site { has_path, respond: Arc::new(move |request, forwarded| served.respond(request, forwarded)) }
 }
 
 /// The sessions end when this is dropped.

@@ -45,8 +45,9 @@ impl App {
     }
 
     pub fn respond(&self, request: Request, forwarded: Forwarded) -> Responding {
-        if self.server.is_for_console(&request) {
-            return (self.console)(request, forwarded);
+        // The API answers on every host name. On this one a browser can't open a guest's page, since that takes a header.
+        if self.server.is_consoles_host(&request) && (self.console.has_path)(request.uri().path()) {
+            return (self.console.respond)(request, forwarded);
         }
         let app = self.clone();
         Box::pin(async move {

@@ -51,8 +51,8 @@ impl Server {
         Ok(Some((id.into(), port.map_err(|_| Failure::invalid("E2b-Sandbox-Port is not a port"))?)))
     }
 
-    /// The console has a host name to itself, since any other may serve a guest's page or file.
-    pub fn is_for_console(&self, request: &Request) -> bool {
+    /// The console has a host name of its own, since a guest's page must not share its origin.
+    pub fn is_consoles_host(&self, request: &Request) -> bool {
         host_of(request).strip_prefix("console.") == Some(&self.domain)
     }
 

@@ -18,8 +18,12 @@ const FORWARDED: &str = "airlock-forwarded";
 /// A second hop is for a sandbox that has just moved.
 const MAX_HOPS: u8 = 2;
 
-/// Answers the requests for one host name, whether they came from a client or through another node.
-pub type Site = Arc<dyn Fn(Request, Forwarded) -> Responding + Send + Sync>;
+/// Answers some paths of one host name, whether a request came from a client or through another node.
+#[derive(Clone)]
+pub struct Site {
+    pub has_path: fn(&str) -> bool,
+    pub respond: Arc<dyn Fn(Request, Forwarded) -> Responding + Send + Sync>,
+}
 
 /// How a client's request got to this node.
 #[derive(Clone, Copy)]
