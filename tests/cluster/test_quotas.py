@@ -38,15 +38,24 @@ class Owner:
             turns = zip(itertools.cycle(self.nodes), requests)
             return list(pool.map(lambda turn: self.api(turn[0], "POST", *turn[1]), turns))
 
-    def admitted(self, requests, resource):
-        """Each request that a race refuses gets a turn alone, since two can refuse each other."""
-        replies = [
-            reply if reply.status < 300 else self.api(self.nodes[0], "POST", *request)
-            for request, reply in zip(requests, self.race(requests), strict=True)
-        ]
-        refusals = [reply.json()["message"] for reply in replies if reply.status >= 300]
-        assert all(f"quota for {resource}" in refusal for refusal in refusals), refusals
-        return [reply for reply in replies if reply.status < 300]
+    def admits(self, count, requests, resource):
+        """Checks that just so many of the requests succeed, in a race or else alone."""
+
+        def refused(requests, replies):
+            pairs = [pair for pair in zip(requests, replies, strict=True) if pair[1].status >= 300]
+            messages = [reply.json()["message"] for _, reply in pairs]
+            assert all(f"quota for {resource}" in message for message in messages), messages
+            return [request for request, _ in pairs]
+
+        left = refused(requests, self.race(requests))
+
+        def has_filled_up():
+            left[:] = refused(left, [self.api(self.nodes[0], "POST", *request) for request in left])
+            return len(requests) - len(left) >= count
+
+        # Racing requests can refuse each other, and a template's boot counts for up to 2 s after it ends.
+        eventually(f"{count} admissions", has_filled_up)
+        assert len(requests) - len(left) == count
 
     def sandboxes(self, state):
         """As all nodes list them."""
@@ -84,25 +93,25 @@ def each(sandboxes, action, body=None):
 def test_creates_resumes_forks_snapshots_and_secrets_race_to_one_quota(cluster):
     a, b, c = cluster.nodes
     with Owner(cluster, "racer", "sandboxes = 5\nmemory = '576M'\nsnapshots = 1\nsecrets = 5") as owner:
-        assert len(owner.admitted([("/sandboxes", SMALL)] * 9, "memory")) == 3
+        owner.admits(3, [("/sandboxes", SMALL)] * 9, "memory")
         first = owner.sandboxes("running")
         assert [reply.status for reply in owner.race(each(first, "pause", {}))] == [204] * 3
         assert owner.sandboxes("running") == []
-        assert len(owner.admitted([("/sandboxes", SMALL)] * 6, "sandboxes")) == 2
+        owner.admits(2, [("/sandboxes", SMALL)] * 6, "sandboxes")
         second = owner.sandboxes("running")
         # A sandbox that moves needs no second place, and each node gets one of these to resume.
-        assert len(owner.admitted(each(first, "connect"), "memory")) == 1
-        assert len(owner.admitted(each(owner.sandboxes("running"), "snapshots", {}), "snapshots")) == 1
+        owner.admits(1, each(first, "connect"), "memory")
+        owner.admits(1, each(owner.sandboxes("running"), "snapshots", {}), "snapshots")
 
         for sandbox in first:
             assert owner.api(b, "DELETE", f"/sandboxes/{sandbox}").status == 204
         assert sorted(owner.sandboxes("running,paused")) == sorted(second)
         assert owner.api(c, "POST", f"/sandboxes/{second[0]}/fork", {"count": 2}).status == 429
-        assert len(owner.admitted(each(second * 2, "fork"), "memory")) == 1
+        owner.admits(1, each(second * 2, "fork"), "memory")
         assert len(owner.sandboxes("running")) == 3
 
         secrets = [("/secrets", {"name": f"s{number}", "value": "made up"}) for number in range(30)]
-        assert len(owner.admitted(secrets, "secrets")) == 5
+        owner.admits(5, secrets, "secrets")
 
     # Far from its quota, a burst has few conflicts. If writes took turns, most would be sent many times.
     with Owner(cluster, "roomy", "") as owner:
@@ -129,7 +138,7 @@ def test_a_build_counts_on_other_nodes_and_tags_race_to_one_quota(cluster):
                 owner.api(node, "GET", "/templates/app/tags").status == 200 for node in cluster.nodes
             ),
         )
-        assert len(owner.admitted(tags, "templates")) == 2
+        owner.admits(2, tags, "templates")
 
         e2b.Template.build_in_background(template.run_cmd("sleep 30"), "app", memory_mb=512, **options)
 
