@@ -30,11 +30,21 @@ impl Supervisor {
         // The task keeps only the id, since holding the checkpoint would keep its files after an earlier removal.
         let snapshots = self.snapshots.clone();
         let id = checkpoint.id().to_owned();
+        let mut exiting = self.exiting.subscribe();
         tokio::spawn(async move {
-            parent.removed().await;
+            tokio::select! {
+                () = parent.removed() => {}
+                _ = exiting.wait_for(|&is_exiting| is_exiting) => {}
+            }
             snapshots.remove(snapshots.find(&id)?).await
         });
         // Without a record, the next supervisor takes its folder for a leftover.
         self.store.delete(&checkpoint.record).await
+    }
+
+    /// Also waits for the removals under way, which the process's end would cut short with guest memory on the disk.
+    pub(super) async fn remove_dependent_checkpoints(&self) {
+        self.exiting.send_replace(true);
+        self.exiting.closed().await;
     }
 }

@@ -13,7 +13,7 @@ use airlock_common::ids::{self, Named};
 use airlock_common::locks::lock;
 use airlock_common::refusal::Refusal;
 use airlock_egress::{Egress, Gateway};
-use tokio::sync::{RwLock, RwLockReadGuard, mpsc};
+use tokio::sync::{RwLock, RwLockReadGuard, mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::new_disks;
@@ -59,6 +59,8 @@ pub struct Supervisor {
     registry: Mutex<Registry>,
     /// Work that creates unrecorded files holds this for reading. `shutdown` and `gc` write, and so wait.
     pub(super) work: RwLock<()>,
+    /// Each dependent checkpoint's task holds a receiver until the checkpoint is removed.
+    pub(super) exiting: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -126,6 +128,7 @@ impl Supervisor {
             node: remote.map(|remote| remote.node),
             registry: Mutex::default(),
             work: RwLock::default(),
+            exiting: watch::Sender::new(false),
             home,
             store,
             launcher,
@@ -318,9 +321,10 @@ impl Supervisor {
         found.cloned().ok_or_else(|| Refusal::NoSandbox(wanted.into()).into_error())
     }
 
-    /// Ends the pool's VMs, which no later supervisor would use, and stores the last of the history. The process must end next.
+    /// Removes what no later supervisor would use, and stores the last of the history. The process must end next.
     pub async fn prepare_to_exit(&self) {
         std::mem::forget(self.pool.close().await);
+        self.remove_dependent_checkpoints().await;
         self.launcher.reaper.finish().await;
         tokio::task::block_in_place(|| self.history.flush());
     }

@@ -9,6 +9,7 @@ use crate::{Test, test};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(a_client_works_only_in_what_it_made_and_leaves_nothing),
+        test!(shutdown_waits_until_a_clients_checkpoint_is_gone),
         test!(a_client_sees_its_diff_and_only_the_user_applies_it),
     ]
 }
@@ -132,6 +133,20 @@ fn a_client_works_only_in_what_it_made_and_leaves_nothing() {
     eventually("the removal of all that the server made", || {
         home.airlock("ls -q").ok() == other && home.airlock("snapshot ls -q").ok() == kept
     });
+}
+
+fn shutdown_waits_until_a_clients_checkpoint_is_gone() {
+    let home = Home::fresh();
+    let mut mcp = Mcp::start(&home, "");
+    mcp.sh("true");
+    let checkpoint = mcp.ok("checkpoint", json!({}));
+    // These make the folder slow to remove, as a busy disk would.
+    let folder = home.path().join("snapshots").join(checkpoint);
+    for number in 0..20_000 {
+        std::fs::create_dir(folder.join(number.to_string())).unwrap();
+    }
+    home.airlock("shutdown").ok();
+    assert!(!folder.exists());
 }
 
 fn a_client_sees_its_diff_and_only_the_user_applies_it() {
