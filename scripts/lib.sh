@@ -111,9 +111,10 @@ on_firecracker() {
     mkdir -p "$work/payload/e2e-work"
     echo 'qemu.nested = true' >"$work/outer/config.toml"
     cp -al "$images" "$work/outer/"
-    cp -al "$images" "$work/payload/e2e-work/"
+    # Other lanes link to these files. That changes their ctime, so tar would fail on anything but a copy.
+    cp -a "$images" "$work/payload/e2e-work/"
     for wheels in "$bin"/e2e-work/{,bench-}wheels; do
-        [[ ! -d $wheels ]] || cp -al "$wheels" "$work/payload/e2e-work/"
+        [[ ! -d $wheels ]] || cp -a "$wheels" "$work/payload/e2e-work/"
     done
     [[ $program != bench || ! -d $bin/e2e-work/microsandbox ]] || cp -rH "$bin/e2e-work/microsandbox" "$work/payload/e2e-work/"
     [[ ! ${AIRLOCK_TEST_LANE:-} =~ ^(machine|agents)$ ]] || cp -al "$bin/e2e-work/$AIRLOCK_TEST_LANE" "$work/payload/e2e-work/"
